@@ -1,0 +1,1 @@
+"""Captured rows of the residual stream."""

@@ -1,0 +1,1 @@
+"""Sites, origins, the LM head and the file format: what every other package shares."""

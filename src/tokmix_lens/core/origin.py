@@ -1,0 +1,113 @@
+"""Where activations and directions come from, and whether two of them belong together."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tokmix_lens.core.site import Site
+
+# Fingerprints are numbers compared within a tolerance, since a hash would change with the dtype and
+# with weight processing. Each pair is the largest relative distance in (full, half) precision.
+_HEAD_TOLERANCE = (0.02, 0.05)
+_STREAM_TOLERANCE = (0.02, 0.3)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model and site that something was made on."""
+
+    model: str
+    """The model's name. For messages only: the fingerprints decide."""
+    n_layers: int
+    d_model: int
+    dtype: str
+    processing: str
+    """`"raw"`, or `"processed"` once TransformerLens has folded or centred the head."""
+    norm: str | None
+    """`"layer"` or `"rms"`; None for a model whose head does not sit right behind a norm."""
+    head_fingerprint: tuple[float, ...] = field(repr=False)
+    site: Site | None = None
+    typical_norm: float | None = None
+    """Median length of the stream at the site on a fixed neutral text. `alpha` counts sixteenths of it."""
+    stream_fingerprint: tuple[float, ...] = field(default=(), repr=False)
+    gain: tuple[float, ...] = field(default=(), repr=False)
+    """With `bias`, the final norm's affine map. Kept at the site `"final"` only."""
+    bias: tuple[float, ...] = field(default=(), repr=False)
+    basis: str | None = None
+    """For a token mixture, the basis of its atoms."""
+    tokenisation: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def ignores_mean(self) -> bool:
+        """Whether the model is blind to a row's mean here, which weight processing then removes."""
+        return self.norm == "layer" and self.site != "final"
+
+    def check_model(self, other: "Origin", what: str, remedy: str) -> None:
+        """Refuse `other` unless it is the same model, in any dtype, host and weight processing."""
+        half = bool({self.dtype, other.dtype} - {"float32", "float64"})
+        measured = self.stream_fingerprint and other.stream_fingerprint
+        if (self.n_layers, self.d_model) != (other.n_layers, other.d_model):
+            cause = (
+                f"{self.n_layers} blocks of width {self.d_model} against "
+                f"{other.n_layers} of width {other.d_model}"
+            )
+        elif not _near(self.head_fingerprint, other.head_fingerprint, _HEAD_TOLERANCE[half]):
+            cause = "their LM heads have different weights"
+        elif (
+            measured
+            and self.site == other.site
+            and not _near(self.stream_fingerprint, other.stream_fingerprint, _STREAM_TOLERANCE[half])
+        ):
+            cause = f"they compute different activations at site {self.site!r}"
+        else:
+            return
+        raise ValueError(
+            f"{what} came from another model: {self.model}, not {other.model} ({cause}). {remedy}"
+        )
+
+    def check_place(self, other: "Origin", what: str, remedy: str) -> None:
+        """Refuse `other` unless it is the same site of the same model."""
+        self.check_model(other, what, remedy)
+        if self.site != other.site:
+            raise ValueError(f"{what} came from site {self.site!r}, not site {other.site!r}. {remedy}")
+
+    def conversion_from(
+        self, other: "Origin"
+    ) -> tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model"]] | None:
+        """`(scale, shift)` that turn `other`'s rows into ours, or None if they need no change.
+
+        Only `"final"` differs: processing moves the final norm's gain and bias into the head.
+        """
+        if self.site != "final" or _near(self.gain + self.bias, other.gain + other.bias, 0.02):
+            return None
+        if 0.0 in self.gain + other.gain:
+            raise ValueError(
+                "The final norm has a gain of zero, so site 'final' can't be converted between raw and "
+                f"processed weights. Use {self.processing} weights, or a block's output as the site."
+            )
+        scale = torch.tensor(self.gain) / torch.tensor(other.gain)
+        return scale, torch.tensor(self.bias) - scale * torch.tensor(other.bias)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Origin":
+        fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()}
+        return cls(**fields)
+
+
+def sketch(rows: Float[Tensor, "n d_model"], columns: int) -> tuple[float, ...]:
+    """Project rows on fixed patterns. Saved fingerprints depend on these, so they never change."""
+    index = torch.arange(1, rows.shape[1] + 1, dtype=torch.float64)
+    patterns = torch.cos(index[:, None] ** 2 * torch.arange(1, columns + 1) * math.sqrt(2))
+    return tuple((rows.detach().cpu().double() @ patterns).flatten().tolist())
+
+
+def _near(a: tuple[float, ...], b: tuple[float, ...], tolerance: float) -> bool:
+    return len(a) == len(b) and math.dist(a, b) <= tolerance * max(math.hypot(*a), math.hypot(*b))

@@ -1,0 +1,114 @@
+"""The saved form: a folder with a JSON manifest and a safetensors file. Nothing is ever unpickled."""
+
+import hashlib
+import json
+import os
+import re
+import uuid
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+from torch import Tensor
+
+FORMAT_VERSION = 1
+MANIFEST = "tokmix.json"
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+_OURS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors|\.tokmix-[0-9a-f]{32}")
+
+
+class Saved(NamedTuple):
+    """What a folder holds."""
+
+    kind: str
+    fields: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+
+def write(path: str | os.PathLike[str], saved: Saved) -> Path:
+    """Save to a new folder, or over an earlier save.
+
+    The tensor file is named after its content and the manifest is swapped in last, so a crash at any
+    moment leaves either the old object or the new one.
+    """
+    folder = Path(path).expanduser()
+    _check_target(folder)
+    blob = safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in saved.tensors.items()})
+    digest = _checksum(saved.fields, blob)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "kind": saved.kind,
+        "sha256": digest,
+        "fields": saved.fields,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    _replace(folder / _tensor_file(digest), blob)
+    _replace(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+    for entry in folder.iterdir():
+        if _OURS.fullmatch(entry.name) and entry.name != _tensor_file(digest):
+            entry.unlink()
+    return folder
+
+
+def read(path: str | os.PathLike[str]) -> Saved:
+    """Open a saved folder, after checking its version and checksum."""
+    folder = Path(path).expanduser()
+    if not folder.exists():
+        raise FileNotFoundError(f"There is nothing at {folder}. Pass the folder that save() wrote.")
+    if not (folder / MANIFEST).is_file():
+        inside = sorted(p.parent.name for p in folder.glob(f"*/{MANIFEST}"))
+        hint = f"Pass one of the folders in it: {', '.join(inside)}." if inside else "Pass what save() wrote."
+        raise ValueError(f"{folder} is not a saved object: wanted a folder that holds {MANIFEST}. {hint}")
+
+    def damaged(cause: str) -> ValueError:
+        return ValueError(f"{folder} is damaged: {cause}. Restore it from a copy, or save it again.")
+
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        newer = manifest["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(f"{MANIFEST} is not a JSON manifest with a format version") from error
+    if newer:
+        raise ValueError(
+            f"{folder} has format version {manifest['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade tokmix_lens."
+        )
+    digest = str(manifest.get("sha256"))
+    if not _DIGEST.fullmatch(digest) or not (folder / _tensor_file(digest)).is_file():
+        raise damaged("its tensor file is missing")
+    blob = (folder / _tensor_file(digest)).read_bytes()
+    if _checksum(manifest.get("fields"), blob) != digest:
+        raise damaged("its contents don't match their checksum")
+    try:
+        return Saved(str(manifest.get("kind")), manifest["fields"], safetensors.torch.load(blob))
+    except safetensors.SafetensorError as error:
+        raise damaged("its tensor file is not in the safetensors format") from error
+
+
+def _check_target(folder: Path) -> None:
+    if not folder.exists() or (folder / MANIFEST).is_file():
+        return
+    if not folder.is_dir() or not all(_OURS.fullmatch(entry.name) for entry in folder.iterdir()):
+        raise FileExistsError(f"{folder} exists and is not an earlier save. Choose a new or empty folder.")
+
+
+def _checksum(fields: Any, blob: bytes) -> str:
+    digest = hashlib.sha256(json.dumps(fields, sort_keys=True).encode())
+    digest.update(blob)
+    return digest.hexdigest()
+
+
+def _tensor_file(digest: str) -> str:
+    return f"tensors-{digest[:16]}.safetensors"
+
+
+def _replace(target: Path, content: bytes) -> None:
+    draft = target.with_name(f".tokmix-{uuid.uuid4().hex}")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

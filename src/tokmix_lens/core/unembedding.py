@@ -1,0 +1,71 @@
+"""The LM head as a set of atoms that a direction is built from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unembedding:
+    """One atom for each real token. Get one from `unembedding(model)`; it holds no model."""
+
+    atoms: Float[Tensor, "vocab d_model"]
+    token_ids: Int[Tensor, "vocab"]
+    """The token of each atom. Rows that only pad the head are not here."""
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    basis: str = "raw"
+    origin: Origin | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.atoms.shape)
+
+    def __repr__(self) -> str:
+        model = f"{self.origin.model}, " if self.origin else ""
+        return f"Unembedding({model}{self.shape[0]} tokens, d_model={self.shape[1]}, basis={self.basis!r})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Unembedding":
+        # scikit-learn's clone deep-copies parameters, and a head can take gigabytes.
+        return self
+
+    def view(self, rows: Float[Tensor, "n d_model"], origin: Origin | None) -> Float[Tensor, "n d_model"]:
+        """Rows as the atoms read them: the same from raw and from processed weights."""
+        if self.basis == "raw":
+            return rows
+        if origin is not None and origin.site == "final":
+            rows = (rows - rows.new_tensor(origin.bias)) * _inverse(rows.new_tensor(origin.gain))
+        return rows - rows.mean(dim=1, keepdim=True) if self.origin and self.origin.norm == "layer" else rows
+
+    def at_site(
+        self, vectors: Float[Tensor, "k d_model"], origin: Origin | None
+    ) -> Float[Tensor, "k d_model"]:
+        """Sums of atoms in the site's own coordinates, where they score as in `view`, up to a constant."""
+        if self.basis == "raw" or origin is None or origin.site != "final":
+            return vectors
+        inverse = _inverse(vectors.new_tensor(origin.gain))
+        vectors = vectors * inverse
+        if origin.norm == "layer":
+            # A LayerNorm's output never varies along 1 / gain, and a folded head can't feel a push along it.
+            blind = inverse / inverse.norm()
+            vectors = vectors - torch.outer(vectors @ blind, blind)
+        return vectors
+
+
+def fold_head(
+    rows: Float[Tensor, "vocab d_model"], gain: Float[Tensor, "d_model"], layer_norm: bool
+) -> Float[Tensor, "vocab d_model"]:
+    """Turn head rows, in place, into what the residual stream sees. Processed rows give the same result."""
+    rows.mul_(gain.to(rows.device))
+    if layer_norm:
+        rows.sub_(rows.mean(dim=1, keepdim=True))
+    return rows.sub_(rows.mean(dim=0, keepdim=True))
+
+
+def _inverse(gain: Float[Tensor, "d_model"]) -> Float[Tensor, "d_model"]:
+    return torch.where(gain == 0, 0, 1 / gain)
