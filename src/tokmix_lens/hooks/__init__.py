@@ -1,0 +1,1 @@
+"""Everything that touches a model: attaching, hooking, tokenising, capturing and running."""

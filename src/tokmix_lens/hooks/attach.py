@@ -1,0 +1,127 @@
+"""Give a user's own model object the one-argument `add_hook`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from torch import nn
+
+from tokmix_lens.hooks import slots
+from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.hooks.hosts import nnsight
+from tokmix_lens.hooks.hosts.base import Host
+from tokmix_lens.hooks.hosts.bridge import BridgeHost
+from tokmix_lens.hooks.hosts.hooked_transformer import HookedTransformerHost
+from tokmix_lens.hooks.hosts.transformers import TransformersHost
+
+Model = TypeVar("Model")
+_HOST = "_tokmix_lens"
+
+
+def attach(
+    model: Model, *, tokenizer: Any = None, blocks: str | None = None, final_norm: str | None = None
+) -> Model:
+    """Let `model.add_hook(hook)` take one of our hooks, and return the same object.
+
+    Only this instance changes, and every other `add_hook` call still reaches the host's own method.
+    Attaching again is harmless. A lazily loaded nnsight model gets its weights.
+
+    Args:
+        model: A `HookedTransformer`, a `TransformerBridge`, an nnsight model or a transformers model.
+        tokenizer: Needed only when none is on the model or stored with its checkpoint.
+        blocks: For a transformers architecture that we don't know, the path of its list of blocks.
+        final_norm: With `blocks`, the path of the norm before its head.
+    """
+    host_of(model, tokenizer, blocks, final_norm)
+    return model
+
+
+@contextmanager
+def hooked(model: Model, *hooks: Hook | Sequence[Hook]) -> Iterator[Model]:
+    """Apply hooks, in order, inside a `with` block. They are gone on exit, also after an error.
+
+    An attached hook of the same direction, verb and site is set aside until then.
+    """
+    host = host_of(model)
+    flat: list[Any] = [
+        hook for item in hooks for hook in (item if isinstance(item, list | tuple) else [item])
+    ]
+    bound = [slots.bind(host, hook) for hook in flat]
+    seen: Counter[Any] = Counter()
+    with ExitStack() as stack:
+        for each in bound:
+            kind = (each.hook.edit.source, each.hook.edit.verb, each.hook.site)
+            stack.enter_context(slots.place(host, each, scoped=True, nth=seen[kind]))
+            seen[kind] += 1
+        yield model
+
+
+def host_of(
+    model: Any, tokenizer: Any = None, blocks: str | None = None, final_norm: str | None = None
+) -> Host:
+    """Attach a model if need be, and return its host."""
+    wrapper_tokenizer = None
+    if "Envoy" in _class_names(model):
+        model, wrapper_tokenizer = nnsight.unwrap(model, _has_hooks)
+    host = model.__dict__.get(_HOST) if isinstance(model, nn.Module) else None
+    if host is None or blocks is not None or final_norm is not None:
+        fresh = _new_host(model, blocks, final_norm)
+        if host is not None:
+            fresh.given_tokenizer = host.given_tokenizer
+            for slot in host.slots.values():  # Hooks placed by the earlier names may be in the wrong modules.
+                slot.stack.clear()
+            slots.tidy(host)
+        host = model.__dict__[_HOST] = fresh
+        model.__dict__["add_hook"] = _AddHook(host)
+    if tokenizer is not None:
+        host.given_tokenizer = tokenizer
+    elif host.given_tokenizer is None:
+        host.given_tokenizer = wrapper_tokenizer
+    return host
+
+
+def _class_names(model: Any) -> set[str]:
+    # By name, so that recognising one library's model does not import the others.
+    return {cls.__name__ for cls in type(model).__mro__}
+
+
+def _new_host(model: Any, blocks: str | None, final_norm: str | None) -> Host:
+    names = _class_names(model)
+    for name, lens_host in (("TransformerBridge", BridgeHost), ("HookedTransformer", HookedTransformerHost)):
+        if name in names:
+            if blocks is not None or final_norm is not None:
+                raise ValueError(f"A {name} knows its own blocks. Leave out blocks= and final_norm=.")
+            return lens_host(model)
+    if isinstance(model, nn.Module) and hasattr(model, "config") and hasattr(model, "get_output_embeddings"):
+        return TransformersHost(model, blocks, final_norm)
+    raise TypeError(
+        "model must be a HookedTransformer, a TransformerBridge, an nnsight model or a transformers causal "
+        f"language model, but is a {type(model).__name__}. To load one by name, use load_model(name)."
+    )
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return _HOST in module.__dict__ and slots.tidy(module.__dict__[_HOST])
+
+
+class _AddHook:
+    """`add_hook(hook)` adds a `Hook` and returns a handle. Any other call goes to the host's own method."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        host = self._host
+        if args and isinstance(args[0], Hook):
+            permanent = kwargs.pop("is_permanent", False)
+            if args[1:] or kwargs:
+                raise TypeError(
+                    "add_hook takes one Hook, and at most is_permanent=. Give options to its verb."
+                )
+            return slots.place(host, slots.bind(host, args[0]), scoped=False, permanent=permanent)
+        original = getattr(type(host.model), "add_hook", None)
+        if original is None or (len(args) == 1 and not kwargs):
+            given = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))
+            raise TypeError(f"Wanted one Hook, as in add_hook(direction.steer(alpha=4)), but got ({given}).")
+        return original(host.model, *args, **kwargs)

@@ -1,0 +1,113 @@
+"""Pad token rows into batches and run them through a host."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.site import Site, depth
+from tokmix_lens.hooks.hook import Stream
+from tokmix_lens.hooks.hosts.base import Host
+from tokmix_lens.hooks.passes import Pass, Prompt
+
+
+class Tokens(NamedTuple):
+    """Padded token ids. The mask alone says which are padding."""
+
+    ids: Int[Tensor, "batch pos"]
+    mask: Int[Tensor, "batch pos"]
+
+
+def pad(rows: Sequence[Sequence[int]], side: str, pad_id: int = 0) -> Tokens:
+    """Stack rows of token ids, padded on the `"left"` or the `"right"`."""
+    lengths = torch.tensor([len(row) for row in rows])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+    mask = mask.flip(1) if side == "left" else mask
+    ids = torch.full(mask.shape, pad_id)
+    ids[mask] = torch.tensor([token for row in rows for token in row])
+    return Tokens(ids, mask.long())
+
+
+def batches(
+    host: Host,
+    rows: Sequence[Sequence[int]],
+    side: str,
+    budget: int | None,
+    *,
+    extra: int = 0,
+    progress: str | None = None,
+) -> Iterator[tuple[Tokens, Prompt]]:
+    """Group rows of similar length into batches of at most `budget` tokens, or of one row.
+
+    The longest come first, so that a job too large for memory fails at once. `extra` tokens a row are
+    counted for what will be generated. `progress` labels a bar that appears if the job takes a while.
+    """
+    if budget is None:  # On a CPU, larger batches fall out of the cache and run slower.
+        budget = 1024 if host.device.type == "cpu" and not extra else 8192
+    budget = check_count("batch_tokens", budget)
+    lengths = torch.tensor([len(row) for row in rows])
+    order = lengths.argsort(descending=True, stable=True)
+    with tqdm(
+        total=int(lengths.sum()), desc=progress, unit="tok", delay=1, leave=False, disable=not progress
+    ) as bar:
+        while len(order):
+            width = int(lengths[order[0]])
+            size = max(1, budget // (width + extra))
+            chosen, order = order[:size], order[size:]
+            yield pad([rows[i] for i in chosen.tolist()], side), Prompt(width, chosen, lengths)
+            bar.update(int(lengths[chosen].sum()))
+
+
+def run_pass(host: Host, tokens: Tokens, prompt: Prompt | None, cache: Any = None) -> Tensor:
+    """One forward pass. The mask also covers what `cache` holds."""
+    batch, length = tokens.ids.shape
+    offset = tokens.mask.shape[1] - length
+    known = Pass(prompt, offset, (batch, length), tokens.mask) if prompt else None
+    with host.tracker.pinned(known):
+        return host.forward(tokens.ids.to(host.device), tokens.mask.to(host.device), cache)
+
+
+class _Done(Exception):
+    """Ends a pass early."""
+
+
+def read_sites(
+    host: Host,
+    tokens: Tokens,
+    prompt: Prompt | None,
+    sites: Sequence[Site],
+    read: Callable[[Site, Stream], None],
+) -> None:
+    """Show `read` the stream at each site, after any hooks there, and run nothing past the deepest."""
+    pending = sorted(set(sites), key=depth)
+
+    def tap(site: Site, stream: Stream) -> None:
+        read(site, stream)
+        pending.remove(site)
+        if not pending:
+            raise _Done
+
+    with ExitStack() as stack, suppress(_Done):
+        for site in pending:
+            stack.enter_context(host.tap(site, partial(tap, site)))
+        run_pass(host, tokens, prompt)
+    if pending:
+        raise ValueError(
+            f"The forward pass never reached site {pending[0]!r}. If an SAE is spliced in there, remove it; "
+            "if you named the model's blocks yourself, check the names."
+        )
+
+
+def last_logits(
+    host: Host, tokens: Tokens, prompt: Prompt, cache: Any = None
+) -> Float[Tensor, "batch vocab"]:
+    """Logits at each row's last real token, in float32. The head is run on that token alone."""
+    last = tokens.mask[:, -tokens.ids.shape[1] :].cumsum(dim=1).argmax(dim=1)
+    with host.tap_head(lambda stream: stream[torch.arange(len(last)), last][:, None]):
+        return run_pass(host, tokens, prompt, cache)[:, -1].float()

@@ -1,0 +1,151 @@
+"""A `Hook`: one tensor edit, with the site and positions where it acts."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site, hook_name, parse_site
+from tokmix_lens.hooks.passes import Grid
+from tokmix_lens.hooks.positions import Positions
+
+Stream = Float[Tensor, "batch pos d_model"]
+TRANSFER = "To use it there on purpose, pass transfer=True."
+
+
+class Edit:
+    """What a hook does to the stream. It knows nothing of model libraries."""
+
+    verb: str
+    source: Hashable
+    """The object that made it. Hooks of one source and verb at one site replace each other."""
+    width: int
+    needs_grid = False
+
+    def change(
+        self, stream: Stream, grid: Grid | None, origin: Origin | None
+    ) -> Float[Tensor, "... d_model"]:
+        """What to add to `stream`, which is in float32 or wider and in `origin`'s coordinates."""
+        raise NotImplementedError
+
+    def check_convertible(self, origin: Origin) -> None:
+        """Refuse if the edit would not act the same once the final norm is folded or unfolded."""
+
+    def inspect(self, before: Stream, after: Stream, change: Tensor) -> None:
+        """Look at the result in the model's own dtype, before positions are applied."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hook:
+    """An edit of the residual stream, made by a verb such as `Direction.steer`.
+
+    Give it to `model.add_hook`, `hooked` or `hooks=`. It also has a bare form for a model that we never
+    saw: it unpacks as TransformerLens's `(name, fn)`, and can be called on a block's output inside an
+    nnsight trace. The bare form knows no positions, and can't check the model.
+    """
+
+    edit: Edit
+    site: Site
+    positions: Positions
+    origin: Origin | None = None
+    transfer: bool = False
+
+    @property
+    def name(self) -> str:
+        """The site's TransformerLens name."""
+        return hook_name(self.site)
+
+    @property
+    def needs_grid(self) -> bool:
+        return self.edit.needs_grid or not self.positions.everywhere
+
+    def bind(self, target: Origin) -> "BoundHook":
+        """Fit this hook to a model's site, or refuse with the cause."""
+        if self.origin is not None and not self.transfer:
+            self.origin.check_place(target, "This hook", TRANSFER)
+            conversion = self.origin.conversion_from(target)
+            if conversion is not None:
+                self.edit.check_convertible(self.origin)
+            return BoundHook(self, target if self.origin.typical_norm is None else self.origin, conversion)
+        self._check_width(target.d_model)
+        return BoundHook(self, target)
+
+    def __call__(self, output: Any, hook: Any = None) -> Any:
+        """Return the edited block output: a tensor, or a tuple that starts with one."""
+        self._check_bare()
+        if getattr(hook, "name", None) and not self.transfer and not _names(hook.name, self.site):
+            raise ValueError(f"This hook belongs at {self.name}, but was added at {hook.name}. {TRANSFER}")
+        stream = stream_of(output)
+        self._check_width(stream.shape[-1])
+        return with_stream(output, BoundHook(self, self.origin)(stream, None))
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_bare()
+        return iter((self.name, self.__call__))
+
+    def __getitem__(self, index: int) -> str | Callable[..., Any]:
+        return tuple(self)[index]
+
+    def __len__(self) -> int:
+        return 2
+
+    def __repr__(self) -> str:
+        return f"Hook({self.edit!r}, site={self.site!r}, positions={self.positions!r})"
+
+    def _check_bare(self) -> None:
+        if self.needs_grid:
+            raise ValueError(
+                f"{self!r} must know each token's position, and a bare hook sees no mask or cache offset. "
+                "Use attach(model).add_hook(hook) or hooked(model, hook). A bare hook can act only on every "
+                "token: positions='all', include_first=True."
+            )
+
+    def _check_width(self, width: int) -> None:
+        if width != self.edit.width:
+            raise ValueError(f"This hook has width {self.edit.width}, but the stream has width {width}.")
+
+
+@dataclass(frozen=True)
+class BoundHook:
+    """A hook with the coordinates that it works in, and the way from the model's to those."""
+
+    hook: Hook
+    origin: Origin | None
+    conversion: tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model"]] | None = None
+
+    def __call__(self, stream: Stream, grid: Grid | None) -> Stream:
+        edit = self.hook.edit
+        wide = stream.to(torch.promote_types(stream.dtype, torch.float32))
+        if self.conversion is None:
+            change = edit.change(wide, grid, self.origin)
+        else:
+            scale, shift = (part.to(wide) for part in self.conversion)
+            change = edit.change(wide * scale + shift, grid, self.origin) / scale
+        edited = (wide + change).to(stream.dtype)
+        edit.inspect(stream, edited, change)
+        return (
+            edited
+            if grid is None
+            else torch.where(self.hook.positions.select(grid)[..., None], edited, stream)
+        )
+
+
+def stream_of(output: Any) -> Stream:
+    """The residual stream in a block's output."""
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+def with_stream(output: Any, stream: Stream) -> Any:
+    """A block's output with its residual stream swapped."""
+    return type(output)((stream, *output[1:])) if isinstance(output, tuple | list) else stream
+
+
+def _names(name: str, site: Site) -> bool:
+    try:
+        return parse_site(name, None) == site
+    except ValueError:
+        return False

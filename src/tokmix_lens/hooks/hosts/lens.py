@@ -1,0 +1,79 @@
+"""What both kinds of TransformerLens model share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from tokmix_lens.core.site import Site
+from tokmix_lens.hooks.hosts.base import Host, Override, Tap
+
+
+class LensHost(Host):
+    """A model whose sites are `HookPoint`s."""
+
+    _texts: tuple[list[str], Any] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.model.cfg.model_name
+
+    @property
+    def d_model(self) -> int:
+        return self.model.cfg.d_model
+
+    @property
+    def n_ctx(self) -> int | None:
+        return self.model.cfg.n_ctx
+
+    @property
+    def blocks(self) -> nn.ModuleList:
+        return self.model.blocks
+
+    def tap_head(self, tap: Tap) -> RemovableHandle:
+        return self.model.unembed.hook_in.register_forward_hook(lambda point, args, stream: tap(stream))
+
+    def hookable(self) -> list[nn.Module]:
+        return [*self.model.hook_dict.values(), *self.blocks]
+
+    def enlist(self, site: Site, handle: RemovableHandle, permanent: bool) -> None:
+        # HookPoint.add_hook would wrap us in a closure, which a deep copy of the model would share.
+        from transformer_lens.hook_points import LensHandle
+
+        point: Any = self.module_at(site)
+        point.fwd_hooks.append(LensHandle(handle, permanent))
+
+    def delist(self, site: Site, handle: RemovableHandle) -> None:
+        point: Any = self.module_at(site)
+        point.fwd_hooks[:] = [listed for listed in point.fwd_hooks if listed.hook.id != handle.id]
+
+    def _watch_calls(self) -> list[RemovableHandle | Override]:
+        # Torch hooks on the root would miss run_with_hooks, which calls forward directly.
+        return [
+            self._override(self.model, "forward", self._around_forward),
+            self._override(self.model, "generate", self._around_lens_generate),
+            self._override(self.model, "generate_stream", self._around_lens_generate),
+        ]
+
+    def _around_forward(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = args[0] if args else kwargs.get("input")
+        self._texts = (given, kwargs.get("prepend_bos")) if isinstance(given, list) else None
+        try:
+            return inner(*args, **kwargs)
+        finally:
+            self._texts = None
+
+    def _around_lens_generate(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._generate(inner, None, args, kwargs)
+
+    def _mask_or_lengths(self, mask: Any, width: int) -> Any:
+        """TransformerLens pads a list of strings on the right and makes no mask, so we make one."""
+        if mask is not None or self._texts is None:
+            return mask
+        texts, prepend_bos = self._texts
+        lengths = torch.tensor(
+            [self.model.to_tokens(text, prepend_bos=prepend_bos).shape[1] for text in texts]
+        )
+        return torch.arange(width) < lengths[:, None]

@@ -1,0 +1,47 @@
+"""Load a pretrained model by name."""
+
+from typing import Any
+
+import torch
+
+from tokmix_lens.core.checks import check_choice
+from tokmix_lens.hooks.attach import attach
+
+
+def load_model(
+    name: str,
+    *,
+    host: str = "transformer_lens",
+    dtype: torch.dtype = torch.float32,
+    device: str | torch.device | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Load and attach a model, with raw weights and in the same dtype on every host.
+
+    Args:
+        name: A Hugging Face model id or a folder.
+        host: `"transformer_lens"` (a `TransformerBridge`), `"nnsight"` or `"transformers"`.
+        dtype: The dtype of the weights.
+        device: By default CUDA if there is one, else the CPU.
+        **kwargs: Passed to the host's loader.
+    """
+    check_choice("host", host, ("transformer_lens", "nnsight", "transformers"))
+    if device is None and "device_map" not in kwargs:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if host == "transformer_lens":
+        from transformer_lens.model_bridge import TransformerBridge
+
+        return attach(TransformerBridge.boot_transformers(str(name), dtype=dtype, device=device, **kwargs))
+    if host == "nnsight":
+        from nnsight import TransformersModel
+
+        placed = {} if device is None else {"device": device}
+        return attach(
+            TransformersModel(
+                str(name), task="text-generation", dispatch=True, dtype=dtype, **placed, **kwargs
+            )
+        )
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **kwargs)
+    return attach(model if device is None else model.to(device))

@@ -1,0 +1,20 @@
+"""Show the token ids that a model is given."""
+
+from typing import Any
+
+from tokmix_lens.hooks.attach import host_of
+from tokmix_lens.hooks.batches import Tokens, pad
+from tokmix_lens.hooks.prompts import Texts, encode
+
+
+def tokenize(
+    model: Any, texts: Texts, *, chat: bool = False, bos: bool = True, max_length: int | None = None
+) -> Tokens:
+    """The `(ids, mask)` that `capture`, `logits` and `generate` use, padded on the left.
+
+    A `positions=` mask for those functions has this layout. The options are those of `capture`.
+    """
+    host = host_of(model)
+    rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length).rows
+    pad_id = getattr(host.tokenizer, "pad_token_id", None)
+    return pad(rows, "left", min(host.stop_ids, default=0) if pad_id is None else pad_id)
