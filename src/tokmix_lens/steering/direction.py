@@ -1,0 +1,256 @@
+"""A direction in the residual stream, and the hooks that it makes."""
+
+import math
+import os
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.core import saving
+from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.hooks.attach import host_of
+from tokmix_lens.hooks.capture import capture
+from tokmix_lens.hooks.hook import TRANSFER, Edit, Hook
+from tokmix_lens.hooks.measure import site_origins
+from tokmix_lens.hooks.positions import Positions, PositionsLike
+from tokmix_lens.hooks.prompts import Texts
+from tokmix_lens.hooks.slots import bind
+from tokmix_lens.steering.edits import SetComponent, Steer, axis
+from tokmix_lens.steering.sources import Source
+
+
+class Direction(nn.Module):
+    """A vector at one site of one model. It holds no model.
+
+    The verbs use only where it points: its length matters in sums such as `joy + 0.5 * calm`, and
+    `alpha` alone sets the strength. Call `requires_grad_()` to train the vector through its hooks.
+
+    Every verb takes these options:
+
+    - `positions`: `"all"`, `"prompt"`, `"last"` (each row's last prompt token), `"generated"` (that token
+      and all later ones), token indices, or a boolean mask over the padded prompts.
+    - `include_first`: whether the named positions cover each row's first token.
+    - `site` and `transfer`: another site or model is refused unless `transfer=True`.
+
+    Args:
+        vector: Any non-zero vector of the stream's width.
+        site: Where it acts.
+        model: The model that it belongs to. Without this or `origin`, any model of its width is accepted.
+        origin: In place of `site` and `model`, the `.origin` of the activations that it was made from.
+        name: For display.
+        tokens: The mixture that it is: `token_id`, `token`, `bytes` and a signed `weight`.
+    """
+
+    def __init__(
+        self,
+        vector: Float[Tensor, "d_model"] | np.ndarray,
+        site: Site | None = None,
+        *,
+        model: Any = None,
+        origin: Origin | None = None,
+        name: str | None = None,
+        tokens: pd.DataFrame | None = None,
+    ) -> None:
+        super().__init__()
+        if site is None and origin is not None:
+            site = origin.site
+        if site is None:
+            raise ValueError("A direction needs the site where it acts. Pass site=, such as site=7.")
+        if model is not None:
+            host = host_of(model)
+            site = parse_site(site, host.n_layers)
+            origin = site_origins(host, [site])[site]
+        self.site = parse_site(site, origin.n_layers if origin else None)
+        if origin is not None and origin.site != self.site:
+            raise ValueError(
+                f"site={site!r} is not the origin's site, {origin.site!r}. Pass only one of them."
+            )
+        with torch.inference_mode(False):  # A tensor made in inference mode could never take gradients.
+            values = torch.as_tensor(vector).detach().to(torch.float32, copy=True)
+        if values.ndim != 1 or (origin is not None and len(values) != origin.d_model):
+            wanted = origin.d_model if origin else "d_model"
+            raise ValueError(f"vector must have shape ({wanted},), but has {tuple(values.shape)}.")
+        if not axis(values, origin).isfinite().all():
+            raise ValueError(
+                "vector must be finite and point somewhere, but is zero to the model, NaN or infinite."
+            )
+        self.vector = nn.Parameter(values, requires_grad=False)
+        self.origin, self.name, self.tokens = origin, name, tokens
+
+    def steer(
+        self,
+        alpha: float | Float[Tensor, ""] = 4.0,
+        *,
+        units: str = "norm",
+        positions: PositionsLike = "all",
+        include_first: bool = True,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
+        """A hook that adds this direction to the stream.
+
+        `alpha` counts sixteenths of the site's typical residual norm, so 4 adds a quarter of it; with
+        `units="raw"` it is a plain length. It may be negative, or a tensor that takes gradients.
+        """
+        check_choice("units", units, ("norm", "raw"))
+        edit = Steer(self, _number("alpha", alpha), units)
+        return self._hook(edit, Positions(positions, include_first), site, transfer)
+
+    def ablate(
+        self,
+        *,
+        to: float = 0.0,
+        positions: PositionsLike = "all",
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
+        """A hook that sets the score along this direction to `to`: the mean score, for a mean ablation."""
+        edit = SetComponent(self, "ablate", float(_number("to", to)))
+        return self._hook(edit, Positions(positions, include_first), site, transfer)
+
+    def patch(
+        self,
+        source: Activations | Float[Tensor, "*batch d_model"],
+        *,
+        positions: PositionsLike | None = None,
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
+        """A hook that takes the component along this direction from another run, and keeps the rest.
+
+        `source` has one row for each text of the patched run, or a single one for all. Activations of
+        every token patch the prompts token by token, and those of the last token patch the last token
+        unless `positions` says otherwise. A tensor `[batch, pos, d_model]` is laid out like the padded
+        prompts.
+        """
+        rows = Source(source, None if transfer else self.origin, len(self.vector), positions, include_first)
+        return self._hook(SetComponent(self, "patch", rows), rows.positions, site, transfer)
+
+    def forward(self, x: Activations | Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch"]:
+        """Score rows: the signed length of their component along this direction."""
+        rows = read_rows(x, self.origin, len(self.vector), "The activations")
+        origin = self.origin or (x.origin if isinstance(x, Activations) else None)
+        return rows @ axis(self.vector.to(rows), origin)
+
+    def token_scores(self, model: Any, texts: Texts, **options: Any) -> pd.DataFrame:
+        """A row for each token, with `text`, `position`, `token` and `score`. Options go to `capture`."""
+        self.check(model)
+        acts = capture(model, texts, self.site, pool="tokens", **options)
+        labels = host_of(model).vocabulary.table(acts.rows["token_id"])["token"]
+        return acts.rows.assign(token=labels, score=self(acts).detach().numpy())
+
+    def check(self, model: Any) -> None:
+        """Attach `model`, and refuse it if this direction does not belong to it."""
+        bind(host_of(model), self.steer())
+
+    def unit(self) -> "Direction":
+        """This direction at length 1, to give the terms of a sum equal weight."""
+        return self._scaled(1 / self.vector.norm().item(), self.name)
+
+    def __mul__(self, factor: float) -> "Direction":
+        if not isinstance(factor, Real):
+            return NotImplemented
+        return self._scaled(float(factor), self.name and f"{factor:g} * {self.name}")
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Direction":
+        return self * (1 / divisor)
+
+    def __neg__(self) -> "Direction":
+        return self._scaled(-1.0, self.name and f"-{self.name}")
+
+    def __sub__(self, other: "Direction") -> "Direction":
+        return self + -other if isinstance(other, Direction) else NotImplemented
+
+    def __add__(self, other: "Direction") -> "Direction":
+        if not isinstance(other, Direction):
+            return NotImplemented
+        remedy = "Hook them in separately, or add their .vector to combine them anyway."
+        if self.origin and other.origin:
+            other.origin.check_place(self.origin, "The second direction", remedy)
+            if self.origin.conversion_from(other.origin):
+                raise ValueError(
+                    f"At 'final', directions from raw and processed weights can't be added. {remedy}"
+                )
+        if (self.site, len(self.vector)) != (other.site, len(other.vector)):
+            raise ValueError(
+                f"Only directions of one site and width add up, not {self} and {other}. {remedy}"
+            )
+        tokens = None
+        one_basis = self.origin and other.origin and self.origin.basis == other.origin.basis
+        if one_basis and self.tokens is not None and other.tokens is not None:
+            both = pd.concat([self.tokens, other.tokens])
+            tokens = both.assign(weight=both.groupby("token_id")["weight"].transform("sum"))
+            tokens = tokens.drop_duplicates("token_id").reset_index(drop=True)
+        name = f"({self.name} + {other.name})" if self.name and other.name else None
+        vector = self.vector + other.vector.to(self.vector)
+        return Direction(vector, self.site, origin=self.origin or other.origin, name=name, tokens=tokens)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a folder that `load` reads, replacing an earlier save there."""
+        tokens = None
+        if self.tokens is not None:
+            tokens = self.tokens.assign(bytes=self.tokens["bytes"].map(bytes.hex)).to_dict("list")
+        fields = {
+            "name": self.name,
+            "site": self.site,
+            "tokens": tokens,
+            "origin": self.origin and self.origin.to_json(),
+        }
+        return saving.write(path, saving.Saved("direction", fields, {"vector": self.vector}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, model: Any = None) -> "Direction":
+        """Read a saved direction. `model` is attached, and refused if the direction does not belong to it."""
+        kind, fields, tensors = saving.read(path)
+        if kind != "direction":
+            raise ValueError(
+                f"{path} holds a {kind!r}, and this release reads a 'direction'. Upgrade tokmix_lens."
+            )
+        origin, tokens = fields["origin"] and Origin.from_json(fields["origin"]), fields["tokens"]
+        if tokens is not None:
+            tokens = pd.DataFrame(tokens).assign(bytes=list(map(bytes.fromhex, tokens["bytes"])))
+        direction = cls(tensors["vector"], fields["site"], origin=origin, name=fields["name"], tokens=tokens)
+        if model is not None:
+            direction.check(model)
+        return direction
+
+    def extra_repr(self) -> str:
+        parts = [repr(self.name) if self.name else "", self.origin.model if self.origin else ""]
+        parts += [f"site={self.site!r}", f"d_model={len(self.vector)}"]
+        if self.tokens is not None:
+            signed = zip(self.tokens["token"], self.tokens["weight"], strict=True)
+            parts.append(f"tokens=[{listing(('+' if w > 0 else '-') + token for token, w in signed)}]")
+        return ", ".join(filter(None, parts))
+
+    def _scaled(self, factor: float, name: str | None) -> "Direction":
+        tokens = None if self.tokens is None else self.tokens.assign(weight=self.tokens["weight"] * factor)
+        return Direction(self.vector * factor, self.site, origin=self.origin, name=name, tokens=tokens)
+
+    def _hook(self, edit: Edit, positions: Positions, site: Site | None, transfer: bool) -> Hook:
+        n_layers = self.origin.n_layers if self.origin and not transfer else None
+        site = self.site if site is None else parse_site(site, n_layers)
+        if site != self.site and not transfer:
+            raise ValueError(f"This direction came from site {self.site!r}, not site {site!r}. {TRANSFER}")
+        return Hook(edit, site, positions, self.origin, transfer)
+
+
+def _number(name: str, value: Any) -> Any:
+    """One finite number. A tensor stays one, so that it can take gradients."""
+    if isinstance(value, Tensor) and value.numel() == 1 and value.isfinite().all():
+        return value
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    raise ValueError(f"{name} must be one finite number, but is {value!r}.")

@@ -1,0 +1,94 @@
+"""The tensor arithmetic of steering, ablating and patching along one vector."""
+
+import warnings
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.hooks.hook import Edit, Stream
+from tokmix_lens.hooks.passes import Grid
+from tokmix_lens.steering.sources import Source
+
+STEPS_PER_NORM = 16
+"""`alpha` of this size adds a vector as long as the typical residual."""
+
+
+def axis(vector: Float[Tensor, "d_model"], origin: Origin | None) -> Float[Tensor, "d_model"]:
+    """The unit vector that scores a row. It skips the row's mean wherever the model does."""
+    if origin is not None and origin.ignores_mean:
+        vector = vector - vector.mean()
+    return vector / vector.norm()
+
+
+class _AlongVector(Edit):
+    """An edit that reads its direction's vector at each pass, so that gradients reach it."""
+
+    source: Any
+
+    def __init__(self, direction: Any, verb: str) -> None:
+        self.source, self.verb, self.width = direction, verb, len(direction.vector)
+
+    def check_convertible(self, origin: Origin) -> None:
+        normalised = self.source.vector.detach().float().cpu() / torch.tensor(origin.gain)
+        if origin.norm == "layer" and normalised.mean().abs() > 1e-4 * normalised.std():
+            raise ValueError(
+                f"This direction was made at 'final' on {origin.processing} weights, and part of it has no "
+                f"counterpart under this model's weight processing. Use {origin.processing} weights, or fit "
+                "it in the default basis."
+            )
+
+
+class Steer(_AlongVector):
+    """Add the vector at a set length."""
+
+    def __init__(self, direction: Any, alpha: float | Float[Tensor, ""], units: str) -> None:
+        super().__init__(direction, "steer")
+        self.alpha, self.units, self._inspected = alpha, units, False
+
+    def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Float[Tensor, "d_model"]:
+        length = self.alpha.to(stream) if isinstance(self.alpha, Tensor) else self.alpha
+        if self.units != "raw":
+            if origin is None or origin.typical_norm is None:
+                raise ValueError(
+                    "alpha is relative to a model's residual norm, and this direction has met no model. "
+                    "Make it with Direction(vector, site, model=model), or pass units='raw'."
+                )
+            length = length * (origin.typical_norm / STEPS_PER_NORM)
+        vector = self.source.vector.to(stream)
+        return vector * (length / vector.norm())
+
+    def inspect(self, before: Stream, after: Stream, change: Tensor) -> None:
+        if self._inspected or before.element_size() >= 4:
+            return
+        self._inspected = True
+        kept = ((after.float() - before.float()) @ change / change.square().sum()).median().item()
+        if kept < 0.8:
+            warnings.warn(
+                f"{self!r} rounds away in {before.dtype}: only {kept:.0%} of it reaches the stream. "
+                "Raise alpha, or load the model in float32.",
+                stacklevel=2,
+            )
+
+    def __repr__(self) -> str:
+        alpha = self.alpha.item() if isinstance(self.alpha, Tensor) else self.alpha
+        return f"steer(alpha={alpha:g}{', raw' if self.units == 'raw' else ''})"
+
+
+class SetComponent(_AlongVector):
+    """Set the component along the vector, and keep the rest: to a number, or to another run's."""
+
+    def __init__(self, direction: Any, verb: str, target: float | Source) -> None:
+        super().__init__(direction, verb)
+        self.target, self.needs_grid = target, isinstance(target, Source) and target.needs_grid
+
+    def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Stream:
+        unit = axis(self.source.vector.to(stream), origin)
+        now = (stream * unit).sum(dim=-1)  # A matrix product would drop to half precision under autocast.
+        wanted = self.target.components(unit, now, grid) if isinstance(self.target, Source) else self.target
+        return (wanted - now)[..., None] * unit
+
+    def __repr__(self) -> str:
+        return f"{self.verb}()"

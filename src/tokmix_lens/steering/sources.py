@@ -1,0 +1,93 @@
+"""Line up another run's activations with the pass that is being patched."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.core.checks import check_finite
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.hooks.passes import Grid
+from tokmix_lens.hooks.positions import Positions, PositionsLike, by_column, by_row
+
+_WHAT = "The patch source"
+
+
+class Source:
+    """Rows to patch from: one for all texts, one for each text, or one for each token.
+
+    Args:
+        given: `Activations`, or a tensor `[d_model]`, `[batch, d_model]` or `[batch, pos, d_model]`.
+        origin: Where the rows must come from, if that is to be checked.
+        width: The width that they must have.
+        positions: The user's choice, if any.
+        include_first: Whether the first position is patched.
+    """
+
+    def __init__(
+        self,
+        given: Activations | Tensor,
+        origin: Origin | None,
+        width: int,
+        positions: PositionsLike | None,
+        include_first: bool,
+    ) -> None:
+        rows = read_rows(given, origin, width, "The activations to patch from")
+        if rows.ndim > 3:
+            raise ValueError(f"{_WHAT} must have at most 3 axes, [batch, pos, d_model], but has {rows.ndim}.")
+        check_finite(rows.reshape(-1, width), "The activations to patch from")
+        pool = given.pool if isinstance(given, Activations) else None
+        self.positions = Positions(
+            ("last" if pool == "last" else "all") if positions is None else positions, include_first
+        )
+        self.rows = torch.atleast_2d(rows)
+        self.needs_grid = self.rows.ndim == 3 or len(self.rows) > 1 or pool == "tokens"
+        self.lookup: Tensor | None = None
+        if (pool == "tokens" or rows.ndim == 3) and self.positions.name == "generated":
+            raise ValueError(
+                f"{_WHAT} has a row for each prompt token, and so nothing for positions='generated'. "
+                "Give one row for each text, as pool='last' does."
+            )
+        if isinstance(given, Activations) and pool == "tokens":
+            text = torch.tensor(given.rows["text"].factorize()[0])
+            position = torch.tensor(given.rows["position"].to_numpy())
+            self.lookup = torch.full((int(text.max()) + 1, int(position.max()) + 1), -1)
+            self.lookup[text, position] = torch.arange(len(rows))
+
+    def components(
+        self, unit: Float[Tensor, "d_model"], now: Float[Tensor, "batch pos"], grid: Grid | None
+    ) -> Float[Tensor, "..."]:
+        """The source's component for each entry of a pass; `now` for generated tokens that it lacks."""
+        scores = (self.rows * unit.to(self.rows.device)).sum(dim=-1).to(now)
+        if grid is None:
+            return scores[0]
+        if self.lookup is not None:
+            return self._by_token(scores, now, grid, by_row(self.lookup, grid, _WHAT))
+        if scores.ndim == 1:
+            return by_row(scores, grid, _WHAT)[:, None]
+        values, covered = by_column(scores, grid, _WHAT)
+        return torch.where(covered, values, now)
+
+    def _by_token(
+        self, scores: Tensor, now: Tensor, grid: Grid, lookup: Tensor
+    ) -> Float[Tensor, "batch pos"]:
+        grid.require_ends()
+        length = ((lookup >= 0) * torch.arange(1, lookup.shape[1] + 1, device=lookup.device)).amax(
+            dim=1, keepdim=True
+        )
+        if self.positions.name == "last":
+            return scores[lookup.gather(1, length - 1)]
+        if (unequal := (length != grid.prompt_length)[:, 0]).any():
+            i = int(unequal.nonzero()[0])
+            raise ValueError(
+                f"Patching token by token needs equal lengths, but row {int(grid.row[i])} has "
+                f"{int(grid.prompt_length[i])} tokens and its source has {int(length[i])}, BOS included. "
+                "Use texts of equal length, or positions='last'."
+            )
+        found = lookup.gather(1, grid.position.clamp(0, lookup.shape[1] - 1))
+        in_prompt = grid.position < length
+        if (self.positions.select(grid) & in_prompt & (found < 0)).any():
+            raise ValueError(
+                f"{_WHAT} lacks a chosen position. For the first, capture it with include_first=True."
+            )
+        return torch.where(in_prompt, scores[found], now)
