@@ -1,0 +1,1 @@
+"""Labelled texts: reading them and splitting them."""

@@ -1,0 +1,176 @@
+"""Read labelled texts from a CSV or TSV file."""
+
+import csv
+import io
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from tokmix_lens.core.checks import listing
+
+_USUAL_NAMES = {
+    "text": ("text", "sentence", "prompt", "statement"),
+    "label": ("label", "target", "category", "class"),
+    "group": ("group",),
+}
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 20
+
+
+class _Record(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def read_labelled(
+    path: str | os.PathLike[str],
+    *,
+    text: str | None = None,
+    label: str | None = None,
+    group: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> pd.DataFrame:
+    """Read a delimited file into the columns `text`, `label` and, if it has one, `group`.
+
+    The separator may be a comma, semicolon, tab or bar. Titles above the header and empty rows are passed
+    over. Every value stays a string, so "NA" is a text; only the space around it is removed. A row that
+    can't be read whole is an error, never dropped.
+
+    Args:
+        path: The file.
+        text: The text column, unless it is called text, sentence, prompt or statement in some letter case.
+        label: The label column, unless it is called label, target, category or class.
+        group: The group column, unless it is called group.
+        encoding: The file's encoding.
+    """
+    path = Path(path).expanduser()
+    try:
+        content = path.read_text(encoding=encoding)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"{path} can't be read as {encoding.removesuffix('-sig')} text. Save it as CSV in UTF-8, or name "
+            "its encoding, such as encoding='cp1252' or encoding='utf-16'."
+        ) from error
+    given = {"text": text, "label": label, "group": group}
+    names = {role: (name.strip().casefold(),) if name else _USUAL_NAMES[role] for role, name in given.items()}
+    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
+    lines = io.StringIO(content).readlines()
+    separator, start = _find_header(path, lines, names)
+    header, *records = _read_records(path, lines, separator, start)
+    columns = {
+        role: _column(path, header.cells, role, names[role], given[role] is not None) for role in names
+    }
+    if not records:
+        raise ValueError(f"{path} has a header and no rows. Add a row for each text.")
+
+    width = max(i for i, name in enumerate(header.cells) if name) + 1
+    for line, cells in records:
+        if any(cells[width:]):
+            raise ValueError(
+                f"{path}, line {line}: found {len(cells)} fields, and the header has {width}. Put quotes "
+                f"around a text that holds {separator!r}."
+            )
+    table = pd.DataFrame(
+        {role: [(r.cells + [""] * width)[i] for r in records] for role, i in columns.items() if i is not None}
+    )
+    _check_values(path, table, header, columns, [record.line for record in records])
+    return table
+
+
+def _find_header(path: Path, lines: list[str], names: dict[str, tuple[str, ...]]) -> tuple[str, int]:
+    """The separator, and the first line that names both a text and a label column."""
+    widest: list[str] = []
+    filled = ((i, line) for i, line in enumerate(lines) if line.strip(_SEPARATORS + " \n"))
+    for place, (start, line) in enumerate(islice(filled, _HEADER_WITHIN)):
+        for separator in _SEPARATORS:
+            cells = [
+                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            ]
+            if all(any(cell.casefold() in names[role] for cell in cells) for role in ("text", "label")):
+                return separator, start
+            if sum(map(bool, cells)) > len(widest) and (len(widest) < 2 or place == 0):
+                widest = [cell[:30] for cell in cells if cell]
+    raise ValueError(
+        f"{path} needs a header with a text column ({' or '.join(names['text'])}) and a label column "
+        f"({' or '.join(names['label'])}), but its columns look like: {listing(widest, 20) or 'none'}. "
+        "Name them with text= and label=, or add a header."
+    )
+
+
+def _read_records(path: Path, lines: list[str], separator: str, start: int) -> list[_Record]:
+    def parse(quoted: bool) -> Iterator[_Record]:
+        reader = csv.reader(
+            lines[start:],
+            delimiter=separator,
+            quotechar='"' if quoted else None,
+            skipinitialspace=True,
+            strict=True,
+        )
+        line = start + 1
+        try:
+            for cells in reader:
+                if any(cell.strip() for cell in cells):
+                    yield _Record(line, [cell.strip() for cell in cells])
+                line = start + reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(
+                f"{path}, line {line}: a quote opens a field and does not close it at its end. Wrap the "
+                'field in quotes, and write each quote within it as "".'
+            ) from error
+
+    if separator != "\t" or '"' in lines[start]:
+        return list(parse(quoted=True))
+    # Tab-separated files are often written with no quoting at all, so a quote may be just a character.
+    plain = list(parse(quoted=False))
+    plain_is_whole = len({len(record.cells) for record in plain}) == 1
+    try:
+        quoted = list(parse(quoted=True))
+    except ValueError:
+        if plain_is_whole:
+            return plain
+        raise
+    if plain_is_whole and len(plain) != len(quoted):
+        line = min({record.line for record in plain} - {record.line for record in quoted})
+        raise ValueError(
+            f"{path}, line {line}: this is either a row or the rest of a quoted text from the line above. "
+            "Save the file as CSV, or remove the stray quote."
+        )
+    return quoted
+
+
+def _column(path: Path, header: list[str], role: str, names: tuple[str, ...], required: bool) -> int | None:
+    found = [i for i, name in enumerate(header) if name.casefold() in names]
+    if len(found) > 1 or (required and not found):
+        raise ValueError(
+            f"{path} has {len(found)} columns that could be the {role}, and one is wanted. Its columns are "
+            f"{listing(header, 20)}. Choose with {role}=."
+        )
+    return found[0] if found else None
+
+
+def _check_values(
+    path: Path, table: pd.DataFrame, header: _Record, columns: dict[str, int | None], lines: list[int]
+) -> None:
+    def lines_of(chosen: pd.Series) -> str:
+        return listing(line for line, hit in zip(lines, chosen, strict=True) if hit)
+
+    for role in table:
+        if (empty := table[role] == "").any():
+            raise ValueError(
+                f"{path}: every row needs a {role}, but it is missing on lines {lines_of(empty)}. "
+                "Fill those in, or delete them."
+            )
+    titles = [header.cells[i] for i in columns.values() if i is not None]
+    if (repeated := (table == titles).all(axis=1)).any():
+        raise ValueError(f"{path}: the header is repeated on lines {lines_of(repeated)}. Delete those lines.")
+    for _, spellings in table["label"].groupby(table["label"].str.casefold()):
+        if spellings.nunique() > 1:
+            rarest = table["label"] == spellings.value_counts().index[-1]
+            raise ValueError(
+                f"{path}: the labels {listing(spellings.unique())} differ only in letter case (see lines "
+                f"{lines_of(rarest)}). Spell each class one way."
+            )

@@ -1,0 +1,51 @@
+"""Check labels and groups of any type, and number them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tokmix_lens.core.checks import listing
+
+
+def as_column(values: Any, n: int, name: str) -> pd.Series:
+    """One value for each of `n` rows, by position, with none missing."""
+    if values is None or isinstance(values, str | dict | set) or not hasattr(values, "__iter__"):
+        raise ValueError(f"{name} must be a list or column of {n} values, but is {values!r:.60}.")
+    if getattr(values, "ndim", 1) != 1:
+        if tuple(values.shape[1:]) != (1,):
+            raise ValueError(
+                f"{name} must be one column, but has shape {tuple(values.shape)}. Give one for each row."
+            )
+        values = np.asarray(values)[:, 0]
+    column = pd.Series(values.tolist() if hasattr(values, "tolist") else list(values))
+    if len(column) != n:
+        raise ValueError(
+            f"Lengths differ: there are {n} rows but {len(column)} {name}. Give one for each row."
+        )
+    missing = column.isna() | column.map(lambda value: isinstance(value, str) and not value.strip()).astype(
+        bool
+    )
+    if missing.any():
+        raise ValueError(
+            f"Every row needs a value in {name}, but {missing.sum()} of {n} are missing "
+            f"(rows {listing(column.index[missing].tolist())}). Fill them in, or drop those rows."
+        )
+    return column
+
+
+def number_labels(labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each row's index among them."""
+    column = as_column(labels, n, "labels")
+    try:
+        codes, found = column.factorize(sort=True)
+    except TypeError:  # Labels with no order, such as enum members.
+        codes, found = column.factorize()
+    if len(found) < 2:
+        raise ValueError(f"At least two classes are needed, but every label is {listing(found)}: one class.")
+    if n > 20 and len(found) > n / 2:
+        raise ValueError(
+            f"Labels must be classes, but {n} rows have {len(found)} different ones ({listing(found, 3)}). "
+            "Check the label column; if it is a continuous score, put it in bins."
+        )
+    return np.asarray(found), codes

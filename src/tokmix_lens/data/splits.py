@@ -1,0 +1,51 @@
+"""Split labelled texts without leaks."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+
+from tokmix_lens.data.labels import as_column
+
+PARTS = ("train", "validation", "test")
+
+
+def split_rows(
+    texts: Sequence[Any], classes: np.ndarray, codes: np.ndarray, groups: Any, seed: int
+) -> np.ndarray:
+    """Name each row's part: about 60% train, 20% validation and 20% test, with the classes in proportion.
+
+    A group stays in one part, and so do repeats of a text, in any letter case and spacing.
+    """
+    n = len(codes)
+    units = pd.Series([" ".join(str(text).casefold().split()) for text in texts]).factorize()[0]
+    if groups is not None:
+        given = as_column(groups, n, "groups").factorize()[0]
+        links = coo_array((np.ones(n), (units, n + given)), shape=(2 * n, 2 * n))
+        units = connected_components(links, directed=False)[1][units]
+    sizes = pd.Series(units).groupby(codes).nunique()
+    if sizes.min() < 5:
+        raise ValueError(
+            f"Each class needs at least 5 different texts or groups to be split three ways, but "
+            f"{classes.tolist()[sizes.idxmin()]!r} has {sizes.min()}. Add texts, or drop that class."
+        )
+    folds = StratifiedKFold if len(set(units)) == n else StratifiedGroupKFold
+    parts = np.empty(n, dtype=object)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The groups parameter is ignored")
+        for fold, (_, rows) in enumerate(
+            folds(5, shuffle=True, random_state=seed).split(codes, codes, units)
+        ):
+            parts[rows] = PARTS[max(0, fold - 2)]
+    for part in PARTS:
+        if absent := set(range(len(classes))) - set(codes[parts == part]):
+            raise ValueError(
+                f"With groups kept whole, class {classes.tolist()[min(absent)]!r} has no {part} rows. "
+                "Use smaller groups, or another seed."
+            )
+    return parts

@@ -1,0 +1,1 @@
+"""The Token-Mixture probe, its solvers and its baselines."""

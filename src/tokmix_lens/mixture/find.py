@@ -1,0 +1,112 @@
+"""From labelled texts to a probe, with the site chosen and the result tested."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import binomtest
+from sklearn.base import clone
+from sklearn.metrics import log_loss
+from tqdm.auto import tqdm
+
+from tokmix_lens.activations.rows import Activations
+from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.site import Site
+from tokmix_lens.core.unembedding import Unembedding
+from tokmix_lens.data.labels import number_labels
+from tokmix_lens.data.splits import PARTS, split_rows
+from tokmix_lens.hooks.attach import host_of
+from tokmix_lens.hooks.capture import capture, parse_sites
+from tokmix_lens.hooks.head import unembedding
+from tokmix_lens.hooks.prompts import Texts, as_list
+from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
+from tokmix_lens.mixture.probe import TokenMixtureProbe
+
+
+def find_mixture(
+    model: Any,
+    texts: Texts,
+    labels: Any,
+    k: int = 10,
+    *,
+    groups: Any = None,
+    sites: Iterable[Site] | None = None,
+    pool: str = "last",
+    basis: str = "folded",
+    solver: str = "forward",
+    seed: int = 0,
+    progress: bool = True,
+    **options: Any,
+) -> TokenMixtureProbe:
+    """Capture every block once, choose the site on validation rows, and report on test rows.
+
+    The rows are split 60:20:20. The probe that is returned is fitted on the training and validation rows and
+    has never seen the test rows. Beside the usual attributes it has:
+
+    - `report_`: test accuracy with a 95% interval, beside a dense probe, difference in means and the
+      majority class, all at the chosen site.
+    - `sites_`: each site's validation accuracy and log loss. The lowest loss wins.
+    - `split_`: each row's part.
+
+    Args:
+        model: A model from any host.
+        texts: As in `capture`.
+        labels: A label of any type for each text.
+        k: The most tokens to use.
+        groups: A value for each text; equal ones stay on one side of the split. Repeated texts always do.
+        sites: The sites to try. By default every block's output.
+        pool: `"last"` or `"mean"`.
+        basis: As in `unembedding`.
+        solver: As in `TokenMixtureProbe`.
+        seed: Fixes the split.
+        progress: Show progress bars.
+        **options: Passed to `capture`, such as `chat=True`.
+    """
+    check_choice("pool", pool, ("last", "mean"))
+    texts = as_list(texts)
+    classes, codes = number_labels(labels, len(texts))
+    parts = split_rows(texts, classes, codes, groups, seed)
+    train, validation, test = (parts == part for part in PARTS)
+    head = unembedding(model, basis=basis)
+    probe = TokenMixtureProbe(head, k, solver=solver, seed=seed)
+    probe.check_parameters()
+
+    host = host_of(model)
+    tried = list(dict.fromkeys(parse_sites(host, range(host.n_layers) if sites is None else sites).values()))
+    captured = capture(model, texts, tried, pool=pool, progress=progress, **options)
+    scores = []
+    for site in tqdm(tried, desc="fit", unit="site", delay=1, leave=False, disable=not progress):
+        chances = (
+            clone(probe).fit(captured[site][train], codes[train]).predict_proba(captured[site][validation])
+        )
+        accuracy = np.mean(chances.argmax(axis=1) == codes[validation])
+        scores.append((site, accuracy, log_loss(codes[validation], chances)))
+    # Loss, since accuracy on a few hundred rows often ties and is noisier.
+    acts = captured[min(scores, key=lambda entry: entry[2])[0]]
+
+    probe.fit(acts[~test], classes[codes[~test]])
+    probe.sites_ = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss"])
+    probe.split_ = pd.Series(parts, name="split")
+    probe.report_ = _report(probe, head, acts, codes, parts)
+    return probe
+
+
+def _report(
+    probe: TokenMixtureProbe, head: Unembedding, acts: Activations, codes: np.ndarray, parts: np.ndarray
+) -> pd.DataFrame:
+    x, y = head.view(acts.tensor, acts.origin), torch.tensor(codes)
+    held = parts == "test"
+    train, validation, test = (Labelled(x[parts == part], y[parts == part]) for part in PARTS)
+    predictions = {
+        "token mixture": probe.predict_proba(acts[held]).argmax(axis=1),
+        "dense probe": dense_probe(train, validation, test.x),
+        "difference in means": difference_in_means(Labelled(x[~held], y[~held]), test.x),
+        "majority class": np.bincount(codes[~held]).argmax(),
+    }
+    rows, n = [], len(test.y)
+    for method, predicted in predictions.items():
+        right = int(np.sum(predicted == codes[held]))
+        rows.append((method, acts.site, right / n, *binomtest(right, n).proportion_ci(method="wilson"), n))
+    return pd.DataFrame(rows, columns=["method", "site", "accuracy", "low", "high", "n_test"])

@@ -1,0 +1,242 @@
+"""The Token-Mixture probe, as a scikit-learn classifier."""
+
+import math
+from dataclasses import replace
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from scipy.special import softmax
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.core.checks import check_choice, check_count, check_finite, listing
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.core.unembedding import Unembedding
+from tokmix_lens.data.labels import as_column, number_labels
+from tokmix_lens.mixture.paper import solve_paper
+from tokmix_lens.mixture.solver import Mixture, solve
+from tokmix_lens.steering.direction import Direction
+
+Rows = Activations | Float[Tensor, "n d_model"] | np.ndarray
+
+
+class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
+    """A linear classifier whose class vectors are non-negative sums of at most `k` LM-head tokens.
+
+    This is `logits = h T' alpha + b` with `alpha >= 0`, the Token-Mixture paper's equation 3.
+
+    Args:
+        head: From `unembedding(model)`, or any `[vocab, d_model]` matrix of atoms.
+        k: The most tokens to use, shared by all classes.
+        solver: `"forward"` selects tokens and fits them to convergence; it stops early when no token helps,
+            and at `d_model` tokens. `"paper"` is the paper's AdamW recipe, for any `k`.
+        ridge: For `"forward"`, the penalty on the directions' length, relative to the activations' mean
+            variance. `"auto"` chooses it on the training rows.
+        epochs: For `"paper"`, passes over the data.
+        seed: For `"paper"`, fixes the start and the batches. `"forward"` draws nothing.
+
+    Attributes:
+        tokens_: A row for each token and class that it has weight in, most important first: `token_id`,
+            `token`, `label`, `weight`, `bytes`, and `importance`, the standard deviation of what that weight
+            adds to the class's logit on the training rows.
+        n_tokens_: How many tokens are used.
+        token_ids_: Those tokens, and with `weights_` `[n_tokens, classes]` the non-zero rows of `alpha`.
+        classes_: The labels, sorted. `coef_` and `intercept_` are as in `LogisticRegression`.
+        ridge_: The penalty used.
+        origin_: Where the activations came from, and `site_` their site; None for plain arrays.
+    """
+
+    report_: pd.DataFrame
+    sites_: pd.DataFrame
+    split_: pd.Series
+
+    def __init__(
+        self,
+        head: Unembedding | Float[Tensor, "vocab d_model"] | np.ndarray,
+        k: int = 10,
+        *,
+        solver: str = "forward",
+        ridge: float | str = "auto",
+        epochs: int = 3,
+        seed: int = 0,
+    ) -> None:
+        self.head = head
+        self.k = k
+        self.solver = solver
+        self.ridge = ridge
+        self.epochs = epochs
+        self.seed = seed
+
+    def fit(self, X: Rows, y: Any) -> Self:
+        """Fit on one site's activations and a label, of any type, for each row."""
+        self.check_parameters()
+        head = _as_head(self.head)
+        origin = X.origin if isinstance(X, Activations) else None
+        _check_head(head, origin)
+        rows = _matrix(X, None, head.shape[1]).to(head.atoms)
+        classes, codes = number_labels(y, len(rows))
+        with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+            seen = head.view(rows, origin)
+            if (seen - seen[0]).abs().max() <= 1e-5 * rows[0].abs().max():
+                raise ValueError(
+                    "Every row has the same activations, so there is nothing to fit. Check that the texts "
+                    "differ, and use a deeper site or pool='mean'."
+                )
+            targets = torch.tensor(codes, device=rows.device)
+            if self.solver == "paper":
+                mixture = solve_paper(
+                    seen, targets, head.atoms, int(self.k), int(self.epochs), int(self.seed)
+                )
+            else:
+                ridge = None if self.ridge == "auto" else float(self.ridge)
+                mixture = solve(seen, targets, head.atoms, int(self.k), ridge)
+            self.classes_, self.n_features_in_ = classes, head.shape[1]
+            self.origin_: Origin | None = origin and replace(origin, basis=head.basis)
+            self.site_ = origin.site if origin else None
+            self._keep(mixture, head, rows, seen)
+        return self
+
+    def check_parameters(self) -> None:
+        """Refuse bad settings, as `fit` does before any work."""
+        check_count("k", self.k)
+        check_choice("solver", self.solver, ("forward", "paper"))
+        if self.ridge != "auto" and not (isinstance(self.ridge, Real) and 0 < float(self.ridge) < math.inf):
+            raise ValueError(f"ridge must be 'auto' or a positive number, but is {self.ridge!r}.")
+        if self.solver == "paper" and self.ridge != "auto":
+            raise ValueError("solver='paper' has no ridge penalty. Leave out ridge=.")
+        if check_count("epochs", self.epochs) < 2:
+            raise ValueError("epochs must be at least 2: the paper's recipe uses every token in the first.")
+
+    def _keep(self, mixture: Mixture, head: Unembedding, rows: Tensor, seen: Tensor) -> None:
+        atoms = head.atoms[mixture.rows]
+        vectors = head.at_site(mixture.weights.T @ atoms.double().cpu(), self.origin_)
+        bias = mixture.bias - vectors @ rows.mean(dim=0).double().cpu()
+        binary = len(self.classes_) == 2
+        self._vectors = vectors
+        self.coef_ = (vectors.diff(dim=0) if binary else vectors).numpy()
+        self.intercept_ = (bias.diff() if binary else bias).numpy()
+        self.ridge_ = mixture.ridge
+
+        spread = torch.cat([(seen @ part.T).std(dim=0) for part in atoms.split(256)])  # Never [n, vocab].
+        importance = mixture.weights * spread.cpu()[:, None]
+        order = importance.amax(dim=1).argsort(descending=True, stable=True)
+        self.token_ids_ = head.token_ids[mixture.rows[order]].numpy()
+        self.weights_ = mixture.weights[order].numpy()
+        self.n_tokens_ = len(order)
+        self._labels = head.vocabulary.table(self.token_ids_)
+        token, label = np.nonzero(self.weights_)
+        table = self._labels.iloc[token].assign(
+            label=self.classes_[label],
+            weight=self.weights_[token, label],
+            importance=importance[order].numpy()[token, label],
+        )
+        table = table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
+        self.tokens_ = table[["token_id", "token", "label", "weight", "importance", "bytes"]]
+        self._directions: dict[Any, Direction] = {}
+        for stale in ("report_", "sites_", "split_"):  # find_mixture's figures describe its own fit.
+            self.__dict__.pop(stale, None)
+
+    def decision_function(self, X: Rows) -> np.ndarray:
+        """Logits `[n, classes]`; with two classes, the second's log-odds `[n]`."""
+        check_is_fitted(self)
+        rows = _matrix(X, self.origin_, self.n_features_in_).cpu().double()
+        scores = (rows @ torch.from_numpy(self.coef_).T).numpy() + self.intercept_
+        return scores[:, 0] if len(self.classes_) == 2 else scores
+
+    def predict_proba(self, X: Rows) -> np.ndarray:
+        """Probabilities, a column for each of `classes_`."""
+        scores = self.decision_function(X)
+        return softmax(
+            np.column_stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores, axis=1
+        )
+
+    def predict(self, X: Rows) -> np.ndarray:
+        """The likeliest label of each row."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy, for labels of any type."""
+        best = self.predict_proba(X).argmax(axis=1)
+        truth = pd.Index(self.classes_, tupleize_cols=False).get_indexer(as_column(y, len(best), "labels"))
+        if (truth < 0).all():
+            raise ValueError(
+                f"None of these labels is among the probe's classes, {listing(self.classes_.tolist())}."
+            )
+        return float(np.average(best == truth, weights=sample_weight))
+
+    def direction(self, label: Any, *, site: Site | None = None) -> Direction:
+        """A class's vector less the mean of the others'. `site` is needed only after a fit on a plain array.
+
+        Each call gives the same object, so a notebook cell that steers with it replaces its earlier hook.
+        """
+        check_is_fitted(self)
+        classes = self.classes_.tolist()
+        if label not in classes:
+            raise ValueError(f"{label!r} is not a class of this probe. Choose one of {listing(classes, 20)}.")
+        index = classes.index(label)
+        if (index, site) not in self._directions:
+            contrast = np.full(len(classes), -1 / (len(classes) - 1))
+            contrast[index] = 1
+            self._directions[index, site] = Direction(
+                torch.from_numpy(contrast) @ self._vectors,
+                site,
+                origin=self.origin_ or self._origin_at(site),
+                name=str(label),
+                tokens=self._labels.assign(weight=self.weights_ @ contrast),
+            )
+        return self._directions[index, site]
+
+    def _origin_at(self, site: Site | None) -> Origin | None:
+        if site is None:
+            raise ValueError(
+                "This probe was fitted on a plain array, which does not say where it came from. Fit on "
+                "Activations, or pass direction(label, site=...) if the rows were not rescaled."
+            )
+        if not isinstance(self.head, Unembedding) or self.head.origin is None:
+            return None
+        site = parse_site(site, self.head.origin.n_layers)
+        if site == "final":
+            raise ValueError(
+                "At 'final' the fit needs the final norm's gain. Fit on Activations, not their .tensor."
+            )
+        return replace(self.head.origin, site=site, basis=self.head.basis)
+
+
+def _as_head(head: Any) -> Unembedding:
+    if isinstance(head, Unembedding):
+        return head
+    if not isinstance(head, Tensor | np.ndarray) or head.ndim != 2:
+        raise TypeError(
+            f"head must be unembedding(model) or a [vocab, d_model] matrix, but is a {type(head).__name__}."
+        )
+    atoms = torch.as_tensor(head).detach().float()
+    check_finite(atoms, "The head")
+    return Unembedding(atoms, torch.arange(len(atoms)))
+
+
+def _check_head(head: Unembedding, origin: Origin | None) -> None:
+    if head.origin is None or origin is None:
+        return
+    origin.check_model(head.origin, "These activations", "Take the head and the activations from one model.")
+    if head.basis == "raw" and origin.processing != "raw":
+        raise ValueError(
+            "A head in basis='raw' needs activations from raw weights, but these are from processed ones."
+        )
+
+
+def _matrix(x: Rows, origin: Origin | None, width: int) -> Float[Tensor, "n d_model"]:
+    rows = read_rows(x, origin, width, "These activations").detach()
+    if rows.ndim != 2 or not len(rows):
+        raise ValueError(
+            f"Activations must have shape (n, {width}) with n >= 1, but have {tuple(rows.shape)}."
+        )
+    check_finite(rows, "Activations")
+    return rows
