@@ -1,0 +1,49 @@
+"""Print a probe and what steering with it does."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from tokmix_lens.hooks.pretrained import load_model
+from tokmix_lens.hooks.run import generate
+from tokmix_lens.mixture.probe import TokenMixtureProbe
+from tokmix_lens.steering.direction import Direction
+
+_TOKENS_SHOWN = 20
+
+
+def load(name: str) -> Any:
+    """Load a model, saying so on stderr."""
+    print(f"Loading {name} ...", file=sys.stderr)
+    return load_model(name, host="transformers")
+
+
+def show_probe(probe: TokenMixtureProbe) -> None:
+    """The tokens by class, and the test accuracy beside the baselines."""
+    print(f"\n{probe.n_tokens_} tokens at site {probe.site_}, most important first:")
+    for label, rows in probe.tokens_.groupby("label"):
+        shown = [f'"{token}"' for token in rows["token"][:_TOKENS_SHOWN]] + ["..."] * (
+            len(rows) > _TOKENS_SHOWN
+        )
+        print(f"  {label}: {'  '.join(shown)}")
+    print(f"\nHeld-out accuracy on {probe.report_['n_test'][0]} texts (95% interval):")
+    for row in probe.report_.itertuples():
+        print(f"  {row.method:<20} {row.accuracy:6.1%}  ({row.low:.1%} to {row.high:.1%})")
+
+
+def show_steering(
+    model: Any, direction: Direction, prompts: Sequence[str], chat: bool = False, seed: int = 0
+) -> None:
+    """Continuations at alpha -4, 0 and 4, sampled with the same draws."""
+    print(f"\nSteering toward {direction.name!r} (sampled, with the same draws at each alpha):")
+    texts = {
+        alpha: generate(
+            model, prompts, hooks=[direction.steer(alpha)], temperature=0.7, top_k=40, seed=seed, chat=chat
+        )
+        for alpha in (-4, 0, 4)
+    }
+    for i, prompt in enumerate(prompts):
+        print(f"  {prompt}")
+        for alpha, continuations in texts.items():
+            print(f"    alpha {alpha:>2}: {json.dumps(continuations[i], ensure_ascii=False)}")
