@@ -1,0 +1,50 @@
+import json
+
+import pytest
+import tiny
+
+import tokmix_lens as tml
+from tokmix_lens.cli import main
+
+
+def run(capsys, *args):
+    with pytest.raises(SystemExit) as stop:
+        main([str(arg) for arg in args])
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_demo(capsys):
+    status, out, _ = run(capsys, "demo", "--model", tiny.checkpoint("gpt2"))
+    assert status == 0
+    for part in ("model-labelled", "10 tokens", "dense probe", "alpha -4", "alpha  0", "alpha  4"):
+        assert part in out
+
+
+def test_probe_saves_what_the_library_finds_and_overwrites_only_when_told(capsys, tmp_path, examples, plain):
+    data = examples[:60].replace({"positive": "../good", "negative": "=bad"})
+    data.to_csv(tmp_path / "odd.csv", index=False, sep=";")
+    out = tmp_path / "out"
+    options = "--model", tiny.checkpoint("gpt2"), "--out", out, "--k", 3, "--site", -1
+    assert run(capsys, "probe", tmp_path / "odd.csv", *options)[0] == 0
+    wanted = tml.find_mixture(plain, data.text, data.label, k=3, groups=data.group, sites=[2])
+    results = json.loads((out / "results.json").read_text())
+    assert results["test"] == wanted.report_.to_dict("records")
+    for label, folder in results["directions"].items():
+        assert (out / folder).resolve().parent == out
+        tiny.assert_close(tml.load(out / folder, model=plain).vector, wanted.direction(label).vector, 1e-3)
+
+    examples[:60].to_csv(tmp_path / "next.csv", index=False)
+    (out / "notes.txt").write_text("mine")
+    status, _, error = run(capsys, "probe", tmp_path / "next.csv", *options)
+    assert status == 1
+    assert "--overwrite" in error
+    assert run(capsys, "probe", tmp_path / "next.csv", *options, "--overwrite")[0] == 0
+    assert {path.name for path in out.iterdir()} == {"positive", "negative", "results.json", "notes.txt"}
+
+
+def test_errors_are_one_line_that_names_the_option(capsys, tmp_path):
+    (tmp_path / "data.csv").write_text("review,stars\nfine,5\n")
+    for name, message in (("data.csv", "--text="), ("absent.csv", "No such file")):
+        status, out, error = run(capsys, "probe", tmp_path / name)
+        assert (status, out, error.count("\n")) == (1, "", 1)
+        assert message in error

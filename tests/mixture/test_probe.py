@@ -1,0 +1,151 @@
+"""The probe as a scikit-learn classifier, and `find_mixture`."""
+
+import enum
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import tokmix_lens as tml
+
+Mood = enum.Enum("Mood", "SAD CALM GLAD")
+
+
+@pytest.fixture(scope="module")
+def setting(examples):
+    """A head, activations, and three classes that the activations determine."""
+    model = tiny.build("transformers")
+    acts = tml.capture(model, examples.text, 1, pool="mean")
+    return tml.unembedding(model), acts, pd.qcut(acts.tensor[:, 0].numpy(), 3, labels=False)
+
+
+def test_scikit_learn_can_clone_split_pipe_and_search(setting):
+    head, acts, y = setting
+    probe = tml.TokenMixtureProbe(head, k=12)
+    assert is_classifier(probe)
+    assert clone(probe).head is head
+    scores = cross_val_score(probe, acts, y, cv=3)
+    assert scores.min() > 0.8
+    assert scores == pytest.approx(cross_val_score(probe, pd.DataFrame(acts.tensor.numpy()), y, cv=3))
+    assert make_pipeline(StandardScaler(), probe).fit(acts, y).score(acts, y) > 0.8
+    best = GridSearchCV(probe, {"k": [1, 12]}, cv=3, scoring="neg_log_loss").fit(acts, y).best_estimator_
+    assert (best.k, best.direction(2).site) == (12, 1)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["b", "a", "c"],
+        [7, -1, 3],
+        [0.5, 1.5, 2.5],
+        [True, False, False],
+        [("a", 1), ("a", 2), ("b", 1)],
+        list(Mood),
+        [1, "two", 3.5],
+    ],
+)
+def test_any_label_type(setting, names):
+    head, acts, y = setting
+    labels = pd.Series([names[i] for i in y], index=np.arange(len(y))[::-1])
+    probe = tml.TokenMixtureProbe(head, k=12).fit(acts, labels)
+    assert set(probe.predict(acts).tolist()) == set(names)
+    assert probe.score(acts, labels) == np.mean(
+        [a == b for a, b in zip(probe.predict(acts), labels, strict=True)]
+    )
+    assert probe.score(acts, labels) > 0.6
+    scores = probe.direction(names[1])(acts).numpy()
+    assert scores[y == 1].mean() > scores[y != 1].mean()
+
+
+@pytest.mark.parametrize("solver", ["forward", "paper"])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_token_table_is_the_whole_model(setting, solver, classes):
+    head, acts, y = setting
+    probe = tml.TokenMixtureProbe(head, k=6, solver=solver).fit(acts, y % classes)
+    table = probe.tokens_
+    assert table.token_id.nunique() == probe.n_tokens_ == 6
+    assert (table.weight > 0).all()
+    assert table.importance.is_monotonic_decreasing
+    alpha = np.zeros((len(head.atoms), classes))
+    alpha[table.token_id, table.label] = table.weight
+    vectors = alpha.T @ head.atoms.numpy()
+    assert probe.coef_ == pytest.approx(np.diff(vectors, axis=0) if classes == 2 else vectors)
+    assert probe.direction(0).vector.numpy() == pytest.approx(vectors[0] - vectors[1:].mean(axis=0), abs=1e-5)
+    assert probe.direction(0) is probe.direction(0)
+    assert probe.predict_proba(acts).sum(axis=1) == pytest.approx(1)
+
+
+def test_pitfall_19_scale_offset_and_half_precision_do_not_change_the_fit(setting):
+    head, acts, y = setting
+    large = (acts.tensor * 100 + 300).half()
+    wanted = tml.TokenMixtureProbe(head, k=5).fit((large.float() - 300) / 100, y)
+    found = tml.TokenMixtureProbe(head, k=5).fit(large, y)
+    assert found.token_ids_.tolist() == wanted.token_ids_.tolist()
+    assert found.weights_ * 100 == pytest.approx(wanted.weights_, rel=1e-2, abs=1e-3)
+
+
+def test_a_fit_on_an_array_needs_its_site_and_then_steers_the_same(setting, plain):
+    head, acts, y = setting
+    probe = tml.TokenMixtureProbe(head).fit(acts.tensor, y)
+    with pytest.raises(ValueError, match="site="):
+        probe.direction(0)
+    directions = probe.direction(0, site=1), clone(probe).fit(acts, y).direction(0)
+    tiny.assert_close(*(tiny.log_probs(plain, hooks=[direction.steer(4)]) for direction in directions))
+
+
+def test_bad_input(setting, plain):
+    head, acts, y = setting
+    probe, broken = tml.TokenMixtureProbe(head), acts.tensor.clone()
+    broken[[3, 9], 0] = torch.nan
+    with pytest.raises(NotFittedError):
+        probe.predict(acts)
+    for x, labels, message in (
+        (acts, y[:-1], "276 rows but 275 labels"),
+        (acts, [None, "", *y[2:]], r"2 of 276 are missing \(rows 0, 1\)"),
+        (acts, ["a"] * len(y), "one class"),
+        (acts, np.linspace(0, 1, len(y)), "put it in bins"),
+        (broken, y, r"must be finite.*\(rows 3, 9\)"),
+        (acts.tensor[:, :5], y, "width 32"),
+        (torch.ones_like(broken), y, "same activations"),
+        (tml.capture(tiny.build("transformers", seed=1), tiny.TEXTS, 1), [0, 1, 0], "another model"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            probe.fit(x, labels)
+    for settings in ({"k": 0}, {"k": 2.5}, {"solver": "lasso"}, {"ridge": -1}, {"epochs": 1}):
+        with pytest.raises(ValueError, match=f"{next(iter(settings))} must be"):
+            tml.TokenMixtureProbe(head, **settings).fit(acts, y)
+    probe.fit(acts, y)
+    with pytest.raises(ValueError, match="Choose one of 0, 1, 2"):
+        probe.direction("0")
+    with pytest.raises(ValueError, match="came from site 2"):
+        probe.predict(tml.capture(plain, tiny.TEXTS, 2))
+
+
+def test_find_mixture_picks_the_site_that_holds_the_concept(plain, examples):
+    y = tml.capture(plain, examples.text, 0, pool="mean").tensor[:, 3]
+    y = (y > y.median()).numpy()
+    probe = tml.find_mixture(plain, examples.text, y, k=12, pool="mean", groups=examples.group)
+    assert probe.site_ == probe.direction(True).site == 0
+    assert probe.sites_.site.tolist() == [0, 1, 2]
+    assert (probe.split_.groupby(examples.group).nunique() == 1).all()
+    report = probe.report_.set_index("method")
+    test = (probe.split_ == "test").to_numpy()
+    acts = tml.capture(plain, examples.text, 0, pool="mean")
+    assert report.accuracy["token mixture"] == probe.score(acts[test], y[test])
+    assert (report.low.drop("majority class") > report.accuracy["majority class"]).all()
+
+
+def test_find_mixture_never_looks_at_the_test_rows(plain, examples):
+    first = tml.find_mixture(plain, examples.text, examples.label, k=4)
+    texts = examples.text.where(first.split_ != "test", examples.text.str[::-1])
+    second = tml.find_mixture(plain, texts, examples.label, k=4)
+    assert second.split_.equals(first.split_)
+    assert second.sites_.log_loss.to_numpy() == pytest.approx(first.sites_.log_loss.to_numpy(), abs=1e-4)
+    assert second.coef_ == pytest.approx(first.coef_, abs=1e-3)
