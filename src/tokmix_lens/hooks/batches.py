@@ -14,6 +14,7 @@ from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.site import Site, depth
 from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.hosts.base import Host
+from tokmix_lens.hooks.kernels import fast_linear
 from tokmix_lens.hooks.passes import Pass, Prompt
 
 
@@ -59,6 +60,9 @@ def batches(
         while len(order):
             width = int(lengths[order[0]])
             size = max(1, budget // (width + extra))
+            if not extra:  # Close the batch early when its padding would cost more than another pass.
+                waste = (width - lengths[order[:size]]).cumsum(dim=0)
+                size = int((waste <= budget // 16).sum())
             chosen, order = order[:size], order[size:]
             yield pad([rows[i] for i in chosen.tolist()], side), Prompt(width, chosen, lengths)
             bar.update(int(lengths[chosen].sum()))
@@ -69,8 +73,9 @@ def run_pass(host: Host, tokens: Tokens, prompt: Prompt | None, cache: Any = Non
     batch, length = tokens.ids.shape
     offset = tokens.mask.shape[1] - length
     known = Pass(prompt, offset, (batch, length), tokens.mask) if prompt else None
-    with host.tracker.pinned(known):
-        return host.forward(tokens.ids.to(host.device), tokens.mask.to(host.device), cache)
+    device = host.device
+    with host.tracker.pinned(known), fast_linear(device, batch * length):
+        return host.forward(tokens.ids.to(device), tokens.mask.to(device), cache)
 
 
 class _Done(Exception):
