@@ -149,3 +149,12 @@ def test_find_mixture_never_looks_at_the_test_rows(plain, examples):
     assert second.split_.equals(first.split_)
     assert second.sites_.log_loss.to_numpy() == pytest.approx(first.sites_.log_loss.to_numpy(), abs=1e-4)
     assert second.coef_ == pytest.approx(first.coef_, abs=1e-3)
+
+
+def test_the_last_block_wins_only_when_it_is_asked_for(plain, examples):
+    y = tml.capture(plain, examples.text, 2).tensor[:, 3]
+    y = (y > y.median()).numpy()
+    default = tml.find_mixture(plain, examples.text, y)
+    assert default.sites_.log_loss.idxmin() == 2
+    assert default.site_ == 1
+    assert tml.find_mixture(plain, examples.text, y, sites=range(3)).site_ == 2

@@ -13,7 +13,7 @@ from tokmix_lens.core.site import Site
 # Fingerprints are numbers compared within a tolerance, since a hash would change with the dtype and
 # with weight processing. Each pair is the largest relative distance in (full, half) precision.
 _HEAD_TOLERANCE = (0.02, 0.05)
-_STREAM_TOLERANCE = (0.02, 0.3)
+_STREAM_TOLERANCE = (0.02, 0.6)  # bfloat16 alone moves Pythia-70m's by 0.3.
 
 
 @dataclass(frozen=True)

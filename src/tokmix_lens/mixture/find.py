@@ -56,7 +56,8 @@ def find_mixture(
         labels: A label of any type for each text.
         k: The most tokens to use.
         groups: A value for each text; equal ones stay on one side of the split. Repeated texts always do.
-        sites: The sites to try. By default every block's output.
+        sites: The sites to choose among. By default every block is scored, and any but the last can win:
+            a push there goes straight to the logits, and the model only repeats the tokens.
         pool: `"last"` or `"mean"`.
         basis: As in `unembedding`.
         solver: As in `TokenMixtureProbe`.
@@ -83,8 +84,9 @@ def find_mixture(
         )
         accuracy = np.mean(chances.argmax(axis=1) == codes[validation])
         scores.append((site, accuracy, log_loss(codes[validation], chances)))
-    # Loss, since accuracy on a few hundred rows often ties and is noisier.
-    acts = captured[min(scores, key=lambda entry: entry[2])[0]]
+    # By loss, since accuracy on a few hundred rows often ties and is noisier.
+    eligible = scores[:-1] if sites is None and len(scores) > 1 else scores
+    acts = captured[min(eligible, key=lambda entry: entry[2])[0]]
 
     probe.fit(acts[~test], classes[codes[~test]])
     probe.sites_ = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss"])
