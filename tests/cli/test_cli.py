@@ -1,8 +1,8 @@
 import json
 
 import pytest
-import tiny
 
+import tiny
 import tokmix_lens as tml
 from tokmix_lens.cli import main
 
@@ -34,12 +34,15 @@ def test_probe_saves_what_the_library_finds_and_overwrites_only_when_told(capsys
         tiny.assert_close(tml.load(out / folder, model=plain).vector, wanted.direction(label).vector, 1e-3)
 
     examples[:60].to_csv(tmp_path / "next.csv", index=False)
-    (out / "notes.txt").write_text("mine")
+    (out / "_bad" / "notes.txt").write_text("mine")
     status, _, error = run(capsys, "probe", tmp_path / "next.csv", *options)
     assert status == 1
     assert "--overwrite" in error
     assert run(capsys, "probe", tmp_path / "next.csv", *options, "--overwrite")[0] == 0
-    assert {path.name for path in out.iterdir()} == {"positive", "negative", "results.json", "notes.txt"}
+    assert {path.name for path in out.iterdir()} == {"positive", "negative", "results.json", "_bad"}
+    assert [path.name for path in (out / "_bad").iterdir()] == ["notes.txt"]
+    (out / "results.json").write_text("[1]")
+    assert "not from this command" in run(capsys, "probe", tmp_path / "next.csv", *options, "--overwrite")[2]
 
 
 def test_errors_are_one_line_that_names_the_option(capsys, tmp_path):

@@ -2,14 +2,13 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from tokmix_lens.cli.show import load, show_probe, show_steering
-from tokmix_lens.core.saving import MANIFEST
+from tokmix_lens.core import saving
 from tokmix_lens.mixture.find import find_mixture
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 
@@ -29,17 +28,15 @@ def run_probe(
     options: dict[str, Any],
 ) -> None:
     """Fit, save, and print tokens, accuracy and continuations."""
-    if out.exists() and not out.is_dir():
-        raise FileExistsError(f"{out} is a file, and a folder is wanted. Choose another --out.")
-    if out.exists() and any(out.iterdir()) and not overwrite:
-        raise FileExistsError(f"{out} is not empty. Choose another --out, or pass --overwrite.")
+    folders = _folder_names(sorted(data["label"].unique()))
+    earlier = _check_out(out, folders, overwrite)
     model = load(name)
     print(f"{data['label'].nunique()} classes in {name}, from {len(data)} texts")
     probe = find_mixture(
         model, data["text"], data["label"], groups=data.get("group"), chat=chat, seed=seed, **options
     )
     show_probe(probe)
-    saved = _save(probe, name, out)
+    saved = _save(probe, name, out, folders, earlier)
     print("\nSaved; open a direction with tokmix_lens.load(path, model=model):")
     print(*(f"  {path}" for path in (*saved, out / _RESULTS)), sep="\n")
     # With two classes, each direction is the other one reversed.
@@ -47,11 +44,25 @@ def run_probe(
         show_steering(model, probe.direction(label), prompts or _PROMPTS, chat, seed)
 
 
-def _save(probe: TokenMixtureProbe, name: str, out: Path) -> list[Path]:
-    folders = _folder_names(probe.classes_.tolist())
-    earlier = (
-        json.loads((out / _RESULTS).read_bytes()).get("directions", {}) if (out / _RESULTS).exists() else {}
-    )
+def _check_out(out: Path, folders: dict[str, str], overwrite: bool) -> list[str]:
+    """Refuse, before any work, to write over what is not ours. Returns the earlier run's folders."""
+    if out.exists() and not out.is_dir():
+        raise FileExistsError(f"{out} is a file, and a folder is wanted. Choose another --out.")
+    if out.exists() and any(out.iterdir()) and not overwrite:
+        raise FileExistsError(f"{out} is not empty. Choose another --out, or pass --overwrite.")
+    for folder in folders.values():
+        saving.check_target(out / folder)
+    if not (out / _RESULTS).exists():
+        return []
+    try:
+        return list(json.loads((out / _RESULTS).read_bytes())["directions"].values())
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise FileExistsError(f"{out / _RESULTS} is not from this command. Choose another --out.") from None
+
+
+def _save(
+    probe: TokenMixtureProbe, name: str, out: Path, folders: dict[str, str], earlier: list[str]
+) -> list[Path]:
     saved = [probe.direction(label).save(out / folder) for label, folder in folders.items()]
     results = {
         "model": name,
@@ -62,11 +73,10 @@ def _save(probe: TokenMixtureProbe, name: str, out: Path) -> list[Path]:
         "validation": probe.sites_.to_dict("records"),
     }
     (out / _RESULTS).write_text(json.dumps(results, indent=1, ensure_ascii=False), encoding="utf-8")
-    for manifest in list(
-        out.glob(f"*/{MANIFEST}")
-    ):  # The replaced run's classes must not pass for this one's.
-        if manifest.parent.name in earlier.values() and not any(map(manifest.parent.samefile, saved)):
-            shutil.rmtree(manifest.parent)
+    # The replaced run's classes must not pass for this one's.
+    for folder in [manifest.parent for manifest in out.glob(f"*/{saving.MANIFEST}")]:
+        if folder.name in earlier and not any(map(folder.samefile, saved)):
+            saving.delete(folder)
     return saved
 
 

@@ -32,7 +32,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> Path:
     moment leaves either the old object or the new one.
     """
     folder = Path(path).expanduser()
-    _check_target(folder)
+    check_target(folder)
     blob = safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in saved.tensors.items()})
     digest = _checksum(saved.fields, blob)
     manifest = {
@@ -44,10 +44,16 @@ def write(path: str | os.PathLike[str], saved: Saved) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     _replace(folder / _tensor_file(digest), blob)
     _replace(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-    for entry in folder.iterdir():
-        if _OURS.fullmatch(entry.name) and entry.name != _tensor_file(digest):
-            entry.unlink()
+    _sweep(folder, keep=_tensor_file(digest))
     return folder
+
+
+def delete(folder: Path) -> None:
+    """Remove a save. The folder goes too, unless it holds other files."""
+    (folder / MANIFEST).unlink()
+    _sweep(folder)
+    if not any(folder.iterdir()):
+        folder.rmdir()
 
 
 def read(path: str | os.PathLike[str]) -> Saved:
@@ -85,7 +91,14 @@ def read(path: str | os.PathLike[str]) -> Saved:
         raise damaged("its tensor file is not in the safetensors format") from error
 
 
-def _check_target(folder: Path) -> None:
+def _sweep(folder: Path, keep: str = "") -> None:
+    for entry in folder.iterdir():
+        if _OURS.fullmatch(entry.name) and entry.name != keep:
+            entry.unlink()
+
+
+def check_target(folder: Path) -> None:
+    """Refuse a path that holds anything but an earlier save."""
     if not folder.exists() or (folder / MANIFEST).is_file():
         return
     if not folder.is_dir() or not all(_OURS.fullmatch(entry.name) for entry in folder.iterdir()):
