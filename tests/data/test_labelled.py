@@ -26,6 +26,7 @@ def read(tmp_path, content, **options):
         ',text,label,\n0,"Good, ""very"" good", yes ,\n1,NA,null,\n2,"two\nlines",01,\n',
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*such as NA")
 def test_variants_equal_the_clean_file(tmp_path, content):
     assert read(tmp_path, content) == WANTED
 
@@ -53,10 +54,24 @@ def test_a_stray_quote_in_a_tsv_is_a_character(tmp_path):
         ('text,label\n"open,yes\nmore,no\n', "line 2: a quote"),
         ('text\tlabel\n"open\tyes\nshut"\tno\n', "line 3: this is either"),
         ("text,label\na,yes\nb,yes\nc,Yes\n", "differ only in letter case.*lines 4"),
-        ("text,label\na,yes\ntext,label\nb,no\n", "header is repeated on lines 3"),
+        ("text,label\na,1\nb,1\nc,1.0\n", "or decimals.*lines 4"),
+        ("text,label\na,yes\n\ufeffText,Label\nb,no\n", "header is repeated on lines 3"),
         ("text,label\ncafé,yes\n".encode("cp1252"), "encoding="),
     ],
 )
 def test_what_is_ambiguous_or_broken_is_named(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("c,NA\nd,NA\n", "lines 12, 13 have a label such as NA"),
+        ("Total,10\n", "lines 12 each"),
+        ('"c,yes\n15",no\n', "further rows"),
+    ],
+)
+def test_valid_rows_that_look_like_mistakes_are_kept_and_pointed_out(tmp_path, rows, message):
+    with pytest.warns(UserWarning, match=message):
+        assert len(read(tmp_path, "text,label\n" + "a,yes\nb,no\n" * 5 + rows)["text"]) > 10

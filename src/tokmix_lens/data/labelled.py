@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -19,6 +20,7 @@ _USUAL_NAMES = {
 }
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20
+_MISSING = ("na", "n/a", "#n/a", "nan", "null")
 
 
 class _Record(NamedTuple):
@@ -77,7 +79,7 @@ def read_labelled(
     table = pd.DataFrame(
         {role: [(r.cells + [""] * width)[i] for r in records] for role, i in columns.items() if i is not None}
     )
-    _check_values(path, table, header, columns, [record.line for record in records])
+    _check_values(path, table, header, columns, [record.line for record in records], separator)
     return table
 
 
@@ -118,8 +120,8 @@ def _read_records(path: Path, lines: list[str], separator: str, start: int) -> l
                 line = start + reader.line_num + 1
         except csv.Error as error:
             raise ValueError(
-                f"{path}, line {line}: a quote opens a field and does not close it at its end. Wrap the "
-                'field in quotes, and write each quote within it as "".'
+                f"{path}, line {line}: a quote opens a field and is not closed right before a separator. "
+                'Wrap the field in quotes, and write each quote within it as "".'
             ) from error
 
     if separator != "\t" or '"' in lines[start]:
@@ -153,7 +155,12 @@ def _column(path: Path, header: list[str], role: str, names: tuple[str, ...], re
 
 
 def _check_values(
-    path: Path, table: pd.DataFrame, header: _Record, columns: dict[str, int | None], lines: list[int]
+    path: Path,
+    table: pd.DataFrame,
+    header: _Record,
+    columns: dict[str, int | None],
+    lines: list[int],
+    separator: str,
 ) -> None:
     def lines_of(chosen: pd.Series) -> str:
         return listing(line for line, hit in zip(lines, chosen, strict=True) if hit)
@@ -164,13 +171,27 @@ def _check_values(
                 f"{path}: every row needs a {role}, but it is missing on lines {lines_of(empty)}. "
                 "Fill those in, or delete them."
             )
-    titles = [header.cells[i] for i in columns.values() if i is not None]
-    if (repeated := (table == titles).all(axis=1)).any():
+    titles = [header.cells[i].casefold() for i in columns.values() if i is not None]
+    if (repeated := (table.map(lambda cell: cell.lstrip("\ufeff").casefold()) == titles).all(axis=1)).any():
         raise ValueError(f"{path}: the header is repeated on lines {lines_of(repeated)}. Delete those lines.")
-    for _, spellings in table["label"].groupby(table["label"].str.casefold()):
-        if spellings.nunique() > 1:
-            rarest = table["label"] == spellings.value_counts().index[-1]
-            raise ValueError(
-                f"{path}: the labels {listing(spellings.unique())} differ only in letter case (see lines "
-                f"{lines_of(rarest)}). Spell each class one way."
-            )
+    labels = table["label"]
+    meaning = labels.str.casefold().str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+    if (respelt := labels.groupby(meaning).transform("nunique") > 1).any():
+        spellings = labels[meaning == meaning[respelt].iloc[0]].value_counts().index
+        raise ValueError(
+            f"{path}: the labels {listing(spellings)} differ only in letter case or decimals (see lines "
+            f"{lines_of(labels == spellings[-1])}). Spell each class one way."
+        )
+
+    counts = labels.map(labels.value_counts())
+    known = set(labels)
+    swallowed = table["text"].map(
+        lambda text: any(line.rpartition(separator)[2] in known for line in text.split("\n")[:-1])
+    )
+    for doubtful, doubt in (
+        (meaning.isin(_MISSING), "have a label such as NA, read as a class. If it means none, delete them"),
+        ((counts == 1) & (counts.median() >= 5), "each have a label of their own. Delete any stray row"),
+        (swallowed, "have a quoted text that seems to hold further rows. Check the quotes"),
+    ):
+        if doubtful.any():
+            warnings.warn(f"{path}: lines {lines_of(doubtful)} {doubt}.", stacklevel=3)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from tokmix_lens.core.checks import listing
 
@@ -18,7 +19,10 @@ def as_column(values: Any, n: int, name: str) -> pd.Series:
                 f"{name} must be one column, but has shape {tuple(values.shape)}. Give one for each row."
             )
         values = np.asarray(values)[:, 0]
-    column = pd.Series(values.tolist() if hasattr(values, "tolist") else list(values))
+    # Tensors hash by identity, so equal labels would become different classes.
+    column = pd.Series([value.tolist() if isinstance(value, Tensor) else value for value in values])
+    if not all(map(pd.api.types.is_hashable, column)):
+        raise ValueError(f"{name} must have one value for each row, but holds lists. Flatten them.")
     if len(column) != n:
         raise ValueError(
             f"Lengths differ: there are {n} rows but {len(column)} {name}. Give one for each row."
@@ -48,4 +52,4 @@ def number_labels(labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
             f"Labels must be classes, but {n} rows have {len(found)} different ones ({listing(found, 3)}). "
             "Check the label column; if it is a continuous score, put it in bins."
         )
-    return np.asarray(found), codes
+    return (found.astype(object) if found.dtype.kind in "mM" else found).to_numpy(), codes
