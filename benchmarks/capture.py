@@ -30,8 +30,8 @@ def compare(model, name, n):
     seconds, results = race(rivals, rounds=3)
     torch.testing.assert_close(results["ours"], results["peer"], atol=5e-3, rtol=1e-3)
     print(
-        f"{type(model).__name__}, {n} rows of {name}: {seconds['ours']:.2f} s against {seconds['peer']:.2f} s, "
-        f"{seconds['peer'] / seconds['ours']:.2f}x",
+        f"{type(model).__name__}, {n} rows of {name}: {seconds['ours']:.2f} s against "
+        f"{seconds['peer']:.2f} s, {seconds['peer'] / seconds['ours']:.2f}x",
         flush=True,
     )
 

@@ -34,7 +34,8 @@ if __name__ == "__main__":
         )
         print(
             f"{name}, site {joy.site}: {down:.0%}, {positive(model, []):.0%}, {up:.0%} at alpha -4, 0, 4; "
-            f"random {min(controls):.0%} to {max(controls):.0%}; KL at 4: {divergence(model, [joy.steer(4)]):.2f}, "
+            f"random {min(controls):.0%} to {max(controls):.0%}; "
+            f"KL at 4: {divergence(model, [joy.steer(4)]):.2f}, "
             f"at the last block {divergence(model, [last.steer(4)]):.2f}",
             flush=True,
         )

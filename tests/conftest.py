@@ -2,11 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 import transformers
 from hypothesis import settings
 
+import tiny
 import tokmix_lens as tml
 import tokmix_lens.mixture.probe  # beartype can't decorate it once nnsight has been imported.
 

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from tokmix_lens.core.unembedding import Unembedding as Unembedding
     from tokmix_lens.data.examples import sentiment_examples as sentiment_examples
     from tokmix_lens.data.labelled import read_labelled as read_labelled
+    from tokmix_lens.hooks.attach import active_hooks as active_hooks
     from tokmix_lens.hooks.attach import attach as attach
+    from tokmix_lens.hooks.attach import clear_hooks as clear_hooks
     from tokmix_lens.hooks.attach import hooked as hooked
     from tokmix_lens.hooks.capture import capture as capture
     from tokmix_lens.hooks.head import unembedding as unembedding
@@ -32,8 +34,10 @@ _HOMES = {
     "Hook": "hooks.hook",
     "TokenMixtureProbe": "mixture.probe",
     "Unembedding": "core.unembedding",
+    "active_hooks": "hooks.attach",
     "attach": "hooks.attach",
     "capture": "hooks.capture",
+    "clear_hooks": "hooks.attach",
     "find_mixture": "mixture.find",
     "generate": "hooks.run",
     "hooked": "hooks.attach",

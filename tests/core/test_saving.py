@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-import tiny
 import torch
 
+import tiny
 import tokmix_lens as tml
 
 

@@ -1,8 +1,8 @@
 import pandas as pd
-import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tiny
 from tokmix_lens.core.vocabulary import Vocabulary, readable
 
 

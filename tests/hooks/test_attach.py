@@ -2,19 +2,20 @@
 
 import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
 
 import pytest
-import tiny
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import TEXTS, assert_close, assert_differs, log_probs, own_logits
 
+import tiny
 import tokmix_lens as tml
+from tiny import TEXTS, assert_close, assert_differs, log_probs, own_generate, own_logits
 
 IDS = torch.tensor([[0, 300, 410, 350, 512]])
 on_lens = pytest.mark.parametrize("host", tiny.LENS_HOSTS)
@@ -142,6 +143,8 @@ def test_a_deep_copy_has_hooks_of_its_own(model):
     handle.remove()
     # nnsight can't trace its own deep copies, so their module is called directly.
     assert torch.equal(own_logits(getattr(twin, "_module", twin), IDS), steered)
+    twin.add_hook(joy.steer(alpha=0))
+    assert torch.equal(log_probs(twin), clean)
     twin.add_hook(joy.ablate())
     assert torch.equal(log_probs(model), clean)
 
@@ -236,3 +239,29 @@ def test_any_order_of_adding_and_removing_leaves_just_the_live_hooks(plain):
         assert torch.equal(log_probs(plain, hooks=[hook for hook, _ in live.values()]), found)
 
     check()
+
+
+def test_hooks_whose_handles_are_lost_are_pointed_out_and_can_be_cleared(model, tmp_path, examples):
+    folder, clean = tiny.direction(model).save(tmp_path), log_probs(model)
+    model.add_hook(tml.load(folder).steer(alpha=4))
+    with pytest.warns(UserWarning, match="both act.*clear_hooks"):
+        model.add_hook(tml.load(folder).steer(alpha=2))
+    with pytest.warns(UserWarning, match="fit is on the edited model"):
+        probe = tml.find_mixture(model, examples.text[:30], examples.label[:30], k=1, sites=[1])
+    assert probe.origin_.data["hooks"] == list(map(repr, tml.active_hooks(model)))
+    assert len(tml.active_hooks(model)) == 2
+    tml.clear_hooks(model)
+    assert torch.equal(log_probs(model), clean)
+
+
+def test_a_hooked_model_can_be_pickled(plain):
+    tml.attach(plain).add_hook(tiny.direction(plain).ablate(positions="last"))
+    assert torch.equal(own_generate(pickle.loads(pickle.dumps(plain)), IDS, 3), own_generate(plain, IDS, 3))
+
+
+def test_weights_changed_through_data_are_noticed(plain):
+    joy = tiny.direction(plain)
+    for mine, other in zip(plain.parameters(), tiny.build("transformers", seed=1).parameters(), strict=True):
+        mine.data.copy_(other)
+    with pytest.raises(ValueError, match="another model"):
+        plain.add_hook(joy.steer(alpha=4))

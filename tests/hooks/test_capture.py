@@ -4,13 +4,13 @@ import gc
 
 import pandas as pd
 import pytest
-import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import TEXTS, assert_close, assert_differs, own_generate, own_logits
 
+import tiny
 import tokmix_lens as tml
+from tiny import TEXTS, assert_close, assert_differs, own_generate, own_logits
 
 
 def solo_states(text, site):

@@ -3,11 +3,11 @@
 import functools
 
 import pytest
-import tiny
 import torch
-from tiny import TEXTS, assert_close, assert_differs, log_probs
 
+import tiny
 import tokmix_lens as tml
+from tiny import TEXTS, assert_close, assert_differs, log_probs
 from tokmix_lens.hooks.hosts.transformers import LAYOUTS
 
 SOURCES = ["What a day", "It rained", "Nothing at all to report here"]

@@ -3,11 +3,11 @@
 import copy
 
 import pytest
-import tiny
 import torch
-from tiny import assert_close
 
+import tiny
 import tokmix_lens as tml
+from tiny import assert_close
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma"])

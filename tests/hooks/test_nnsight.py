@@ -1,12 +1,12 @@
 """Hooks inside the user's own nnsight blocks."""
 
 import pytest
-import tiny
 import torch
 from nnsight import TransformersModel
-from tiny import TEXTS, assert_close, assert_differs, log_probs
 
+import tiny
 import tokmix_lens as tml
+from tiny import TEXTS, assert_close, assert_differs, log_probs
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 """Which tokens a hook touches, in single passes and at every step of generation."""
 
 import pytest
-import tiny
 import torch
-from tiny import TEXTS, assert_close, assert_differs, log_probs, own_generate, own_logits
 
+import tiny
 import tokmix_lens as tml
+from tiny import TEXTS, assert_close, assert_differs, log_probs, own_generate, own_logits
 
 PROMPT = torch.tensor([[0, 300, 410, 350]])
 CHOICES = {

@@ -3,8 +3,8 @@
 import copy
 
 import pytest
-import tiny
 
+import tiny
 import tokmix_lens as tml
 
 LONG = "The food was very good, and so was the wine. " * 30
@@ -68,3 +68,19 @@ def test_truncation_keeps_the_chat_template(plain, text, chat, turns):
 def test_a_limit_that_leaves_no_room_is_refused(plain):
     with pytest.raises(ValueError, match="leaves no room"):
         ids_of(plain, LONG, chat=True, max_length=6)
+
+
+def test_a_rendered_chat_that_ends_with_the_reply_keeps_every_turn(plain):
+    with pytest.warns(UserWarning, match="1 of 1"):
+        ids = ids_of(plain, f"<|start|>user\n{LONG}{ENDING}Yes<|stop|>\n", max_length=40)
+    assert len(ids) == 40
+    assert tiny.tokenizer().decode(ids).endswith(f"{ENDING}Yes<|stop|>\n")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_pitfall_1_padded_ids_need_their_mask(plain, side):
+    texts = ["<|end|>" + text for text in tiny.TEXTS]
+    padded = tiny.tokenizer()(texts, padding=True, padding_side=side, return_tensors="pt")
+    tiny.assert_close(tml.logits(plain, padded), tml.logits(plain, tiny.TEXTS))
+    with pytest.raises(ValueError, match="Rows 0, 2 of these ids look padded"):
+        tml.logits(plain, padded.input_ids)

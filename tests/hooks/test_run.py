@@ -3,12 +3,12 @@
 import collections
 
 import pytest
-import tiny
 import torch
 import transformers
-from tiny import TEXTS, assert_close, assert_differs, log_probs
 
+import tiny
 import tokmix_lens as tml
+from tiny import TEXTS, assert_close, assert_differs, log_probs
 
 
 def test_sampling_is_seeded_and_independent_of_batching(model, plain):

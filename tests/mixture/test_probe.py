@@ -5,7 +5,6 @@ import enum
 import numpy as np
 import pandas as pd
 import pytest
-import tiny
 import torch
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
@@ -13,6 +12,7 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+import tiny
 import tokmix_lens as tml
 
 Mood = enum.Enum("Mood", "SAD CALM GLAD")
@@ -158,3 +158,18 @@ def test_the_last_block_wins_only_when_it_is_asked_for(plain, examples):
     assert default.sites_.log_loss.idxmin() == 2
     assert default.site_ == 1
     assert tml.find_mixture(plain, examples.text, y, sites=range(3)).site_ == 2
+
+
+def test_labels_as_tensors_and_as_dates(setting):
+    head, acts, y = setting
+    wanted = tml.TokenMixtureProbe(head).fit(acts, y).score(acts, y)
+    for labels in (list(torch.tensor(y)), y.astype("datetime64[ns]")):
+        assert tml.TokenMixtureProbe(head).fit(acts, labels).score(acts, labels) == wanted
+
+
+def test_activations_captured_another_way_get_a_warning(setting, plain):
+    head, acts, y = setting
+    probe = tml.TokenMixtureProbe(head).fit(acts, y)
+    for options, message in (({}, "pool='last'"), ({"pool": "mean", "chat": True}, "chat=True")):
+        with pytest.warns(UserWarning, match=f"these have {message}"):
+            probe.predict(tml.capture(plain, tiny.TEXTS, 1, **options))

@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from paper_recipe import fit_dense_recipe
 from scipy.optimize import minimize
 from scipy.stats import multivariate_normal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokmix_lens as tml
+from paper_recipe import fit_dense_recipe
 from tokmix_lens.mixture.logistic import fit_weights
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import select_tokens

@@ -74,7 +74,6 @@ def test_the_one_line_steers_both_ways_and_agrees_across_hosts(name, host):
     up = judged(model, name)
     model.add_hook(direction.steer(alpha=-4))
     down = judged(model, name)
-    print(name, host, disagreement, down, unsteered, up)
     assert down < unsteered < up
     assert up - down > 0.3
 

@@ -1,13 +1,13 @@
 """A direction's verbs, scores and arithmetic."""
 
 import pytest
-import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import TEXTS, assert_close, assert_differs, log_probs
 
+import tiny
 import tokmix_lens as tml
+from tiny import TEXTS, assert_close, assert_differs, log_probs
 from tokmix_lens.hooks.measure import NEUTRAL_TEXT
 
 CLEAN, CORRUPT = [[0, 300, 410, 350], [0, 512, 333]], [[0, 301, 420, 350], [0, 600, 334]]
@@ -68,8 +68,8 @@ def test_patching_from_a_padded_tensor_and_at_the_last_token(plain):
     padded = torch.zeros(2, 4, 32)
     padded[0, 1:], padded[1, 2:] = tokens.tensor.split([3, 2])
     assert_close(*(log_probs(plain, CORRUPT, hooks=[joy.patch(source)]) for source in (padded, tokens)))
-    hooks = joy.patch(tokens, positions="last"), joy.patch(last)
-    assert_close(*(log_probs(plain, TEXTS[:2], hooks=[hook]) for hook in hooks))
+    for hook in (joy.patch(tokens, positions="last"), joy.patch(last.tensor)):
+        assert_close(*(log_probs(plain, TEXTS[:2], hooks=[each]) for each in (hook, joy.patch(last))))
 
 
 def test_a_source_that_does_not_line_up_is_refused(plain):
@@ -108,7 +108,7 @@ def test_arithmetic_keeps_vector_and_tokens_in_step(plain, examples):
     head, acts = tml.unembedding(plain), tml.capture(plain, examples.text, 1, pool="mean")
     joy = tml.TokenMixtureProbe(head, k=4).fit(acts, examples.label).direction("positive")
     long = tml.TokenMixtureProbe(head, k=4).fit(acts, examples.text.str.len() > 50).direction(True)
-    mixed = 2 * joy - long / 4 + -joy.unit()
+    mixed = sum([2 * joy - long / 4, -joy.unit()])
     assert_close(mixed.vector, 2 * joy.vector - long.vector / 4 - joy.vector / joy.vector.norm())
     assert_close(
         torch.tensor(mixed.tokens.weight.tolist()) @ head.atoms[mixed.tokens.token_id.tolist()], mixed.vector

@@ -45,7 +45,7 @@ class Activations:
             if len(key) != 2 or key[1] is not Ellipsis:
                 raise IndexError("Activations are indexed by row alone. Index .tensor to select columns.")
             key = key[0]
-        chosen = np.atleast_1d(np.arange(len(self))[key if isinstance(key, slice) else np.asarray(key)])
+        chosen = np.atleast_1d(np.arange(len(self))[key.numpy() if isinstance(key, Tensor) else key])
         return replace(self, tensor=self.tensor[chosen], rows=self.rows.iloc[chosen].reset_index(drop=True))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -70,6 +70,10 @@ def read_rows(
                 rows = rows * conversion[0] + conversion[1]
     elif isinstance(x, dict):
         raise TypeError(f"{what} must be from one site, but are a dict of {len(x)} sites. Pick one of them.")
+    elif not isinstance(x, Tensor) and np.asarray(x).dtype.kind not in "fiub":
+        raise TypeError(
+            f"{what} must be numbers, but are {np.asarray(x).dtype}. For texts, call capture first."
+        )
     else:
         rows = x if isinstance(x, Tensor) else torch.tensor(np.ascontiguousarray(x))
     if rows.ndim == 0 or rows.shape[-1] != width:

@@ -45,16 +45,28 @@ def hooked(model: Model, *hooks: Hook | Sequence[Hook]) -> Iterator[Model]:
     """
     host = host_of(model)
     flat: list[Any] = [
-        hook for item in hooks for hook in (item if isinstance(item, list | tuple) else [item])
+        hook
+        for item in hooks
+        if item is not None
+        for hook in (item if isinstance(item, list | tuple) else [item])
     ]
     bound = [slots.bind(host, hook) for hook in flat]
     seen: Counter[Any] = Counter()
     with ExitStack() as stack:
         for each in bound:
-            kind = (each.hook.edit.source, each.hook.edit.verb, each.hook.site)
-            stack.enter_context(slots.place(host, each, scoped=True, nth=seen[kind]))
-            seen[kind] += 1
+            stack.enter_context(slots.place(host, each, scoped=True, nth=seen[each.hook.kind]))
+            seen[each.hook.kind] += 1
         yield model
+
+
+def active_hooks(model: Any) -> list[Hook]:
+    """Our hooks that act on a model now, in the order in which they were added."""
+    return slots.attached(host_of(model))
+
+
+def clear_hooks(model: Any) -> None:
+    """Remove all of our hooks from a model, on any host, and leave everyone else's."""
+    slots.clear(host_of(model))
 
 
 def host_of(
@@ -69,9 +81,7 @@ def host_of(
         fresh = _new_host(model, blocks, final_norm)
         if host is not None:
             fresh.given_tokenizer = host.given_tokenizer
-            for slot in host.slots.values():  # Hooks placed by the earlier names may be in the wrong modules.
-                slot.stack.clear()
-            slots.tidy(host)
+            slots.clear(host)  # Hooks placed by the earlier names may be in the wrong modules.
         host = model.__dict__[_HOST] = fresh
         model.__dict__["add_hook"] = _AddHook(host)
     if tokenizer is not None:

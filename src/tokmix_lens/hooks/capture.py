@@ -20,6 +20,7 @@ from tokmix_lens.hooks.hook import Hook, Stream
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.hooks.prompts import Texts, encode
+from tokmix_lens.hooks.slots import attached
 
 POOLS = ("last", "mean", "tokens")
 
@@ -77,6 +78,7 @@ def capture(  # type: ignore[misc]
     kept = {s: torch.empty(len(index), host.d_model, dtype=torch.float32, device="cpu") for s in sites}
 
     with hooked(model, hooks), torch.no_grad(), host.evaluating():
+        acting = [repr(hook) for hook in attached(host)]
         for tokens, prompt in batches(
             host, rows, "right", batch_tokens, progress="capture" if progress else None
         ):
@@ -91,7 +93,7 @@ def capture(  # type: ignore[misc]
 
             read_sites(host, tokens, prompt, sites, keep)
 
-    data = {"n_texts": len(rows), "sha256": hashlib.sha256(repr(rows).encode()).hexdigest()}
+    data = {"n_texts": len(rows), "sha256": hashlib.sha256(repr(rows).encode()).hexdigest(), "hooks": acting}
     results = {}
     for at, tensor in kept.items():
         check_finite(tensor, f"The activations at site {at!r}")

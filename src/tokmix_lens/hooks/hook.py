@@ -1,6 +1,6 @@
 """A `Hook`: one tensor edit, with the site and positions where it acts."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ class Edit:
     """What a hook does to the stream. It knows nothing of model libraries."""
 
     verb: str
-    source: Hashable
+    source: Any
     """The object that made it. Hooks of one source and verb at one site replace each other."""
     width: int
     needs_grid = False
@@ -31,6 +31,10 @@ class Edit:
     ) -> Float[Tensor, "... d_model"]:
         """What to add to `stream`, which is in float32 or wider and in `origin`'s coordinates."""
         raise NotImplementedError
+
+    def repeats(self, other: "Edit") -> bool:
+        """Whether `other` is this verb from an equal copy of this source."""
+        return False
 
     def check_convertible(self, origin: Origin) -> None:
         """Refuse if the edit would not act the same once the final norm is folded or unfolded."""
@@ -63,6 +67,14 @@ class Hook:
     def needs_grid(self) -> bool:
         return self.edit.needs_grid or not self.positions.everywhere
 
+    @property
+    def kind(self) -> tuple[int, str, Site]:
+        """Hooks of one kind replace each other."""
+        return id(self.edit.source), self.edit.verb, self.site
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
+        return self  # So that on a copy of a model, the same direction still replaces its earlier hook.
+
     def bind(self, target: Origin) -> "BoundHook":
         """Fit this hook to a model's site, or refuse with the cause."""
         if self.origin is not None and not self.transfer:
@@ -81,7 +93,7 @@ class Hook:
             raise ValueError(f"This hook belongs at {self.name}, but was added at {hook.name}. {TRANSFER}")
         stream = stream_of(output)
         self._check_width(stream.shape[-1])
-        return with_stream(output, BoundHook(self, self.origin)(stream, None))
+        return with_stream(output, BoundHook(self, None if self.transfer else self.origin)(stream, None))
 
     def __iter__(self) -> Iterator[Any]:
         self._check_bare()

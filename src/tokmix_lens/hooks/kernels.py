@@ -25,7 +25,7 @@ def fast_linear(device: torch.device, n_tokens: int) -> AbstractContextManager[A
         and torch.backends.mkldnn.is_available()
         and torch.backends.mkldnn.enabled
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+        and "AMD" in _cpu_name()
     )
     return OneDnnLinear() if helps else nullcontext()
 
@@ -38,13 +38,18 @@ class OneDnnLinear(TorchFunctionMode):
     ) -> Any:
         if kwargs or (func is not nn.functional.linear and func is not torch.addmm):
             return func(*args, **kwargs or {})
-        x, weight, bias = (args[1], args[2].T, args[0]) if func is torch.addmm else (*args, None)[:3]
+        operands: Any = (args[1], args[2].T, args[0]) if func is torch.addmm else (*args, None)[:3]
+        x, weight, bias = operands
         if not _suits(x, weight, bias):
             return func(*args)
         if not weight.T.is_contiguous():  # With gaps in the weight, oneDNN is a hundred times slower.
             weight = weight.contiguous()
         bias = None if bias is None else bias.contiguous()
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _cpu_name() -> str:
+    return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -36,7 +36,7 @@ class FinalNorm(NamedTuple):
 
 def model_origin(host: Host) -> tuple[Origin, FinalNorm | None]:
     """The part of an origin that all sites share. It is measured again only when the weights change."""
-    stamp = (host.folded, [(p.data_ptr(), p.is_inference() or p._version) for p in host.network.parameters()])
+    stamp = (host.folded, [_stamp(weight) for weight in host.network.parameters()])
     if host.measured.get("stamp") != stamp:
         head = host.head()
         with _undisturbed(host):
@@ -92,6 +92,13 @@ def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
                 origin = replace(origin, gain=tuple(norm.gain.tolist()), bias=tuple(norm.bias.tolist()))
             host.measured[site, id(tokenizer)] = origin
     return {site: host.measured[site, id(tokenizer)] for site in sites}
+
+
+def _stamp(weight: Tensor) -> tuple[Any, ...]:
+    """Cheap signs of a change. Edits through `.data` leave the version alone, so two values are read too."""
+    readable = weight.numel() and not weight.is_meta and type(weight) is torch.nn.Parameter
+    corners = [weight.data[(end,) * weight.ndim].item() for end in (0, -1)] if readable else None
+    return weight.data_ptr(), weight.is_inference() or weight._version, corners
 
 
 def _seen(rows: Float[Tensor, "pos d_model"], without_mean: bool) -> Float[Tensor, "pos d_model"]:

@@ -1,9 +1,11 @@
 """Turn texts and conversations into token ids, the same way for every host."""
 
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tokmix_lens.core.checks import check_count, is_integer, listing
@@ -11,9 +13,10 @@ from tokmix_lens.hooks.batches import Tokens
 from tokmix_lens.hooks.hosts.base import Host
 
 Texts = Any
-"""A string, or any sequence of strings, of conversations or of token-id lists; also `Tokens`."""
+"""A string, or any sequence of strings, of conversations or of token-id lists; also ids with their mask."""
 
 _MARK = "\ue000"
+_SHORTEST_TURN = 8
 
 
 class Encoded(NamedTuple):
@@ -34,6 +37,10 @@ def first_token(tokenizer: Any) -> int:
 
 def as_list(texts: Texts) -> list[Any]:
     """One item for each text."""
+    if isinstance(texts, Mapping) and {"input_ids", "attention_mask"} <= set(texts):
+        texts = Tokens(
+            *(torch.atleast_2d(torch.as_tensor(texts[key])) for key in ("input_ids", "attention_mask"))
+        )
     if isinstance(texts, Tokens):
         return [ids[mask.bool()].tolist() for ids, mask in zip(*texts, strict=True)]
     if isinstance(texts, str):
@@ -69,7 +76,9 @@ def encode(host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int |
 
     if all(isinstance(item, list | tuple) and all(map(is_integer, item)) for item in items):
         full = [list(item) for item in items]
-        rows, settings = [row[:limit] for row in full], {"input": "ids"}
+        rows, settings = [row[:limit] for row in full], {}
+        if getattr(texts, "ndim", None) == 2:
+            _refuse_padding(full, host.pad_id)
         if chat:
             raise ValueError("chat=True needs texts, but these are token ids. Pass the texts, or drop chat=.")
     else:
@@ -80,7 +89,7 @@ def encode(host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int |
             writer.cut(i, r, limit) if limit and len(r) > limit else r
             for i, r in zip(items, full, strict=True)
         ]
-        settings = {"input": "text" if all(isinstance(item, str) for item in items) else "chat"}
+        settings = {"chat": any(map(writer.is_chat, items)), "bos": bos}
 
     n_vocab = host.n_vocab
     if outside := [i for i, row in enumerate(rows) if not row or min(row) < 0 or max(row) >= n_vocab]:
@@ -91,7 +100,18 @@ def encode(host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int |
     n_cut = sum(len(row) < len(whole) for row, whole in zip(rows, full, strict=True))
     if n_cut:
         warnings.warn(f"{n_cut} of {len(rows)} texts were truncated to {limit} tokens.", stacklevel=3)
-    return Encoded(rows, n_cut, {**settings, "bos": bos, "max_length": limit})
+    return Encoded(rows, n_cut, {**settings, "max_length": limit})
+
+
+def _refuse_padding(rows: list[list[int]], pad_id: int | None) -> None:
+    """Padding can't be told from real tokens by id, so rows that look padded need their mask."""
+    for edge in (slice(-1, None), slice(0, 2), slice(0, 1)):
+        padded = [i for i, row in enumerate(rows) if set(row[edge]) == {pad_id}]
+        if 0 < len(padded) < len(rows):
+            raise ValueError(
+                f"Rows {listing(padded)} of these ids look padded, and there is no mask. Pass the texts, or "
+                "{'input_ids': ..., 'attention_mask': ...}; if every id is real, pass ids.tolist()."
+            )
 
 
 def _is_blank(item: Any) -> bool:
@@ -126,7 +146,7 @@ class _Writer:
     def prepare(self, item: Any, row: int, chat: bool) -> Any:
         """A string to tokenise as it stands, or a conversation."""
         if isinstance(item, str):
-            if not chat or self._is_rendered(item):
+            if not chat or self.is_chat(item):
                 return item
             item = [{"role": "user", "content": item}]
         if not isinstance(item, list | tuple) or not all(
@@ -146,17 +166,14 @@ class _Writer:
         for item, row in zip(items, rows, strict=True):
             while row[:2] == [bos, bos]:
                 del row[0]
-            if self.bos and row[:1] != [bos] and isinstance(item, str) and not self._is_rendered(item):
+            if self.bos and row[:1] != [bos] and not self.is_chat(item):
                 row.insert(0, bos)
         return rows
 
     def cut(self, item: Any, row: list[int], limit: int) -> list[int]:
         """Shorten to `limit` tokens. A chat loses content and keeps its template."""
         if isinstance(item, str):
-            ending = self._split([self.frame[1]])[0] if self.frame and item.endswith(self.frame[1]) else []
-            if len(ending) + 2 > limit:
-                raise self._too_short(limit)
-            return row[: limit - len(ending)] + ending
+            return self._cut_rendered(item, row, limit) if self.is_chat(item) else self._cut_text(row, limit)
         messages = [dict(message) for message in item]
         while len(row) > limit:
             contents = self._split([message["content"] for message in messages])
@@ -170,13 +187,34 @@ class _Writer:
                 raise self._too_short(limit)
         return row
 
+    def _cut_text(self, row: list[int], limit: int) -> list[int]:
+        if limit <= self.bos:
+            raise self._too_short(limit)
+        return row[:limit]
+
+    def _cut_rendered(self, text: str, row: list[int], limit: int) -> list[int]:
+        """With the messages unknown, shorten the longest stretches between the template's special tokens."""
+        ending = self._split([self.frame[1]])[0] if self.frame and text.endswith(self.frame[1]) else []
+        special = set(self.tokenizer.added_tokens_decoder)
+        runs = [
+            (fixed, list(run))
+            for fixed, run in itertools.groupby(row[: len(row) - len(ending)], special.__contains__)
+        ]
+        size = _level([0 if fixed else len(run) for fixed, run in runs], len(row) - limit)
+        if size < _SHORTEST_TURN:  # Any shorter, and role names would be cut.
+            raise self._too_short(limit)
+        return [token for fixed, run in runs for token in (run if fixed else run[:size])] + ending
+
     def _too_short(self, limit: int) -> ValueError:
         return ValueError(
             f"max_length={limit} leaves no room for text beside BOS or the chat template. Raise it."
         )
 
-    def _is_rendered(self, text: str) -> bool:
-        return bool(self.frame and self.frame[0] and text.startswith(self.frame[0]))
+    def is_chat(self, item: Any) -> bool:
+        """Whether this is a conversation, or a string that is already in the template."""
+        return not isinstance(item, str) or bool(
+            self.frame and self.frame[0] and item.startswith(self.frame[0])
+        )
 
     def _render(self, messages: Sequence[Any]) -> str:
         reply = messages[-1]["role"] != "assistant"

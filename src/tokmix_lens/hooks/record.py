@@ -92,7 +92,7 @@ class Recording:
             )
             rows = rows[["text"]].drop_duplicates()
         check_finite(tensor, f"The activations at site {site!r}")
-        origin = replace(tape.origin, tokenisation={"input": "recorded", "pool": self._pool})
+        origin = replace(tape.origin, tokenisation={"pool": self._pool})
         return Activations(tensor, origin, self._pool, rows.reset_index(drop=True))
 
 

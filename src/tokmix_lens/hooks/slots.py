@@ -1,5 +1,6 @@
 """Put hooks on a model and take them off, leaving everyone else's alone."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,7 +72,15 @@ def place(host: Host, bound: BoundHook, *, scoped: bool, permanent: bool = False
     """
     tidy(host)
     hook = bound.hook
-    key = (hook.edit.source, hook.edit.verb, hook.site, nth)
+    if not scoped and any(
+        hook.site == other.site and hook.edit.repeats(other.edit) for other in attached(host)
+    ):
+        warnings.warn(
+            f"A copy of this direction already has a {hook.edit.verb} hook here, and now both act. If you "
+            "ran a cell again, start it with clear_hooks(model).",
+            stacklevel=3,
+        )
+    key = (*hook.kind, nth)
     if key not in host.slots:
         host.slots[key] = _Slot(host, hook.site, permanent)
     slot = host.slots[key]
@@ -85,6 +94,20 @@ def place(host: Host, bound: BoundHook, *, scoped: bool, permanent: bool = False
         table.move_to_end(reader.id)
     tidy(host)
     return slot.stack[-1]
+
+
+def attached(host: Host, scoped: bool = True) -> list[Hook]:
+    """The hooks that act now; with `scoped=False`, only those that `add_hook` put there."""
+    tidy(host)
+    acting = [slot.stack[-1] for slot in host.slots.values()]
+    return [handle._bound.hook for handle in acting if scoped or not handle._scoped]
+
+
+def clear(host: Host) -> None:
+    """Remove every hook of ours."""
+    for slot in host.slots.values():
+        slot.stack.clear()
+    tidy(host)
 
 
 def add_reader(host: Host, site: Site, read: Callable[[Stream], None]) -> RemovableHandle:

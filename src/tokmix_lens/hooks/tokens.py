@@ -16,5 +16,4 @@ def tokenize(
     """
     host = host_of(model)
     rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length).rows
-    pad_id = getattr(host.tokenizer, "pad_token_id", None)
-    return pad(rows, "left", min(host.stop_ids, default=0) if pad_id is None else pad_id)
+    return pad(rows, "left", host.pad_id or 0)

@@ -1,5 +1,6 @@
 """From labelled texts to a probe, with the site chosen and the result tested."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from sklearn.metrics import log_loss
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.checks import check_choice, listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.labels import number_labels
@@ -21,6 +22,7 @@ from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, parse_sites
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.prompts import Texts, as_list
+from tokmix_lens.hooks.slots import attached
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 
@@ -36,6 +38,8 @@ def find_mixture(
     pool: str = "last",
     basis: str = "folded",
     solver: str = "forward",
+    ridge: float | str = "auto",
+    epochs: int = 3,
     seed: int = 0,
     progress: bool = True,
     **options: Any,
@@ -61,20 +65,30 @@ def find_mixture(
         pool: `"last"` or `"mean"`.
         basis: As in `unembedding`.
         solver: As in `TokenMixtureProbe`.
+        ridge: As in `TokenMixtureProbe`.
+        epochs: As in `TokenMixtureProbe`.
         seed: Fixes the split.
         progress: Show progress bars.
         **options: Passed to `capture`, such as `chat=True`.
     """
     check_choice("pool", pool, ("last", "mean"))
+    if "site" in options:
+        raise TypeError(f"find_mixture chooses among sites. For one, pass sites=[{options['site']!r}].")
+    host = host_of(model)
+    if left_on := attached(host, scoped=False):
+        warnings.warn(
+            f"This fit is on the edited model: {listing(left_on)} is attached. Call clear_hooks(model) first "
+            "or, if you mean it, give the hook as hooks=.",
+            stacklevel=2,
+        )
     texts = as_list(texts)
     classes, codes = number_labels(labels, len(texts))
     parts = split_rows(texts, classes, codes, groups, seed)
     train, validation, test = (parts == part for part in PARTS)
     head = unembedding(model, basis=basis)
-    probe = TokenMixtureProbe(head, k, solver=solver, seed=seed)
+    probe = TokenMixtureProbe(head, k, solver=solver, ridge=ridge, epochs=epochs, seed=seed)
     probe.check_parameters()
 
-    host = host_of(model)
     tried = list(dict.fromkeys(parse_sites(host, range(host.n_layers) if sites is None else sites).values()))
     captured = capture(model, texts, tried, pool=pool, progress=progress, **options)
     scores = []

@@ -1,6 +1,7 @@
 """The Token-Mixture probe, as a scikit-learn classifier."""
 
 import math
+import warnings
 from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
@@ -147,6 +148,8 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         """Logits `[n, classes]`; with two classes, the second's log-odds `[n]`."""
         check_is_fitted(self)
         rows = _matrix(X, self.origin_, self.n_features_in_).cpu().double()
+        if isinstance(X, Activations) and self.origin_ is not None:
+            _compare_captures(self.origin_.tokenisation, X.origin.tokenisation)
         scores = (rows @ torch.from_numpy(self.coef_).T).numpy() + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
@@ -230,6 +233,16 @@ def _check_head(head: Unembedding, origin: Origin | None) -> None:
         raise ValueError(
             "A head in basis='raw' needs activations from raw weights, but these are from processed ones."
         )
+
+
+def _compare_captures(fitted: dict[str, Any], given: dict[str, Any]) -> None:
+    for option in ("pool", "chat", "bos"):
+        if option in fitted and option in given and fitted[option] != given[option]:
+            warnings.warn(
+                f"The probe was fitted on activations with {option}={fitted[option]!r}, and these have "
+                f"{option}={given[option]!r}, so its accuracy may not carry over. Capture them alike.",
+                stacklevel=3,
+            )
 
 
 def _matrix(x: Rows, origin: Origin | None, width: int) -> Float[Tensor, "n d_model"]:

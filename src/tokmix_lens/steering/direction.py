@@ -130,9 +130,9 @@ class Direction(nn.Module):
         """A hook that takes the component along this direction from another run, and keeps the rest.
 
         `source` has one row for each text of the patched run, or a single one for all. Activations of
-        every token patch the prompts token by token, and those of the last token patch the last token
-        unless `positions` says otherwise. A tensor `[batch, pos, d_model]` is laid out like the padded
-        prompts.
+        every token patch the prompts token by token, and those of the last token, like a tensor
+        `[batch, d_model]`, patch the last token unless `positions` says otherwise. A tensor
+        `[batch, pos, d_model]` is laid out like the padded prompts.
         """
         rows = Source(source, None if transfer else self.origin, len(self.vector), positions, include_first)
         return self._hook(SetComponent(self, "patch", rows), rows.positions, site, transfer)
@@ -173,6 +173,9 @@ class Direction(nn.Module):
 
     def __sub__(self, other: "Direction") -> "Direction":
         return self + -other if isinstance(other, Direction) else NotImplemented
+
+    def __radd__(self, other: int) -> "Direction":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # What sum() starts from.
 
     def __add__(self, other: "Direction") -> "Direction":
         if not isinstance(other, Direction):

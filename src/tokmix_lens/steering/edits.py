@@ -26,10 +26,13 @@ def axis(vector: Float[Tensor, "d_model"], origin: Origin | None) -> Float[Tenso
 class _AlongVector(Edit):
     """An edit that reads its direction's vector at each pass, so that gradients reach it."""
 
-    source: Any
-
     def __init__(self, direction: Any, verb: str) -> None:
         self.source, self.verb, self.width = direction, verb, len(direction.vector)
+
+    def repeats(self, other: Edit) -> bool:
+        if not isinstance(other, _AlongVector) or other.verb != self.verb or other.source is self.source:
+            return False
+        return torch.equal(self.source.vector.cpu(), other.source.vector.cpu())
 
     def check_convertible(self, origin: Origin) -> None:
         normalised = self.source.vector.detach().float().cpu() / torch.tensor(origin.gain)
@@ -53,8 +56,8 @@ class Steer(_AlongVector):
         if self.units != "raw":
             if origin is None or origin.typical_norm is None:
                 raise ValueError(
-                    "alpha is relative to a model's residual norm, and this direction has met no model. "
-                    "Make it with Direction(vector, site, model=model), or pass units='raw'."
+                    "alpha is relative to a model's residual norm, which this bare hook does not know. "
+                    "Use add_hook(hook), or pass units='raw'."
                 )
             length = length * (origin.typical_norm / STEPS_PER_NORM)
         vector = self.source.vector.to(stream)

@@ -37,10 +37,10 @@ class Source:
             raise ValueError(f"{_WHAT} must have at most 3 axes, [batch, pos, d_model], but has {rows.ndim}.")
         check_finite(rows.reshape(-1, width), "The activations to patch from")
         pool = given.pool if isinstance(given, Activations) else None
-        self.positions = Positions(
-            ("last" if pool == "last" else "all") if positions is None else positions, include_first
-        )
-        self.rows = torch.atleast_2d(rows)
+        if positions is None:
+            positions = "last" if pool == "last" or (pool is None and rows.ndim == 2) else "all"
+        self.positions = Positions(positions, include_first)
+        self.rows = torch.atleast_2d(rows.clone())  # An inference-mode tensor could not meet a gradient.
         self.needs_grid = self.rows.ndim == 3 or len(self.rows) > 1 or pool == "tokens"
         self.lookup: Tensor | None = None
         if (pool == "tokens" or rows.ndim == 3) and self.positions.name == "generated":

@@ -89,6 +89,12 @@ class Host(ABC):
         return _id_set(configured) | _id_set(getattr(self.tokenizer, "eos_token_id", None))
 
     @property
+    def pad_id(self) -> int | None:
+        """The token that users pad with: the tokenizer's, or else EOS."""
+        pad_id = getattr(self.tokenizer, "pad_token_id", None)
+        return min(self.stop_ids, default=None) if pad_id is None else pad_id
+
+    @property
     def folded(self) -> bool:
         """Whether the host says that it has processed the weights."""
         return False
@@ -188,7 +194,9 @@ class Host(ABC):
     def _override(self, owner: nn.Module, name: str, around: Callable[..., Any]) -> "Override":
         inner = getattr(owner, name)
         override = Override(owner, name, owner.__dict__.get(name))
-        owner.__dict__[name] = functools.update_wrapper(functools.partial(around, inner), inner, updated=())
+        owner.__dict__[name] = functools.update_wrapper(
+            functools.partial(around, inner), inner, ("__name__", "__doc__"), ()
+        )
         return override
 
     def _generate(self, inner: Callable[..., Any], width: int | None, args: Any, kwargs: Any) -> Any:

@@ -73,5 +73,5 @@ class HookedTransformerHost(LensHost):
             0 if entry is None else entry.past_keys.shape[1],
             self._mask_or_lengths(kwargs.get("attention_mask"), length),
             ids,
-            getattr(self.tokenizer, "pad_token_id", None),
+            self.pad_id,
         )

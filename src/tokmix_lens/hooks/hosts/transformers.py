@@ -87,10 +87,7 @@ class HuggingFaceHost(Host):
         self._begin((batch, length), offset, given.get("attention_mask"), ids)
 
     def _begin(self, shape: tuple[int, int], offset: int, mask: Any, ids: Tensor | None) -> None:
-        pad_id = getattr(self.tokenizer, "pad_token_id", None)
-        self.tracker.begin(
-            shape, offset, mask, ids, min(self.stop_ids, default=None) if pad_id is None else pad_id
-        )
+        self.tracker.begin(shape, offset, mask, ids, self.pad_id)
 
     def _around_generate(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # With chunked prefill or a draft model, the first pass is not the prompt.
