@@ -76,6 +76,8 @@ def test_the_token_table_is_the_whole_model(setting, solver, classes):
     alpha = np.zeros((len(head.atoms), classes))
     alpha[table.token_id, table.label] = table.weight
     vectors = alpha.T @ head.atoms.numpy()
+    best = table.drop_duplicates("token_id")
+    assert best.label.tolist() == alpha[best.token_id].argmax(axis=1).tolist()
     assert probe.coef_ == pytest.approx(np.diff(vectors, axis=0) if classes == 2 else vectors)
     assert probe.direction(0).vector.numpy() == pytest.approx(vectors[0] - vectors[1:].mean(axis=0), abs=1e-5)
     assert probe.direction(0) is probe.direction(0)

@@ -21,8 +21,8 @@ def load(name: str) -> Any:
 
 def show_probe(probe: TokenMixtureProbe) -> None:
     """The tokens by class, and the test accuracy beside the baselines."""
-    print(f"\n{probe.n_tokens_} tokens at site {probe.site_}, most important first:")
-    for label, rows in probe.tokens_.groupby("label"):
+    print(f"\n{probe.n_tokens_} tokens at site {probe.site_}, each under the class that it favours most:")
+    for label, rows in probe.tokens_.drop_duplicates("token_id").groupby("label"):
         shown = [f'"{token}"' for token in rows["token"][:_TOKENS_SHOWN]] + ["..."] * (
             len(rows) > _TOKENS_SHOWN
         )

@@ -45,8 +45,8 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
 
     Attributes:
         tokens_: A row for each token and class that it has weight in, most important first: `token_id`,
-            `token`, `label`, `weight`, `bytes`, and `importance`, the standard deviation of what that weight
-            adds to the class's logit on the training rows.
+            `token`, `label`, `weight`, `bytes`, and `importance`, the token's lead in that class over the
+            others' mean, times the spread of its score. It is negative where the others weigh it more.
         n_tokens_: How many tokens are used.
         token_ids_: Those tokens, and with `weights_` `[n_tokens, classes]` the non-zero rows of `alpha`.
         classes_: The labels, sorted. `coef_` and `intercept_` are as in `LogisticRegression`.
@@ -126,7 +126,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         self.ridge_ = mixture.ridge
 
         spread = torch.cat([(seen @ part.T).std(dim=0) for part in atoms.split(256)])  # Never [n, vocab].
-        importance = mixture.weights * spread.cpu()[:, None]
+        importance = mixture.weights @ _contrasts(len(self.classes_)) * spread.cpu()[:, None]
         order = importance.amax(dim=1).argsort(descending=True, stable=True)
         self.token_ids_ = head.token_ids[mixture.rows[order]].numpy()
         self.weights_ = mixture.weights[order].numpy()
@@ -186,14 +186,13 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
             raise ValueError(f"{label!r} is not a class of this probe. Choose one of {listing(classes, 20)}.")
         index = classes.index(label)
         if (index, site) not in self._directions:
-            contrast = np.full(len(classes), -1 / (len(classes) - 1))
-            contrast[index] = 1
+            contrast = _contrasts(len(classes))[index]
             self._directions[index, site] = Direction(
-                torch.from_numpy(contrast) @ self._vectors,
+                contrast @ self._vectors,
                 site,
                 origin=self.origin_ or self._origin_at(site),
                 name=str(label),
-                tokens=self._labels.assign(weight=self.weights_ @ contrast),
+                tokens=self._labels.assign(weight=self.weights_ @ contrast.numpy()),
             )
         return self._directions[index, site]
 
@@ -211,6 +210,11 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
                 "At 'final' the fit needs the final norm's gain. Fit on Activations, not their .tensor."
             )
         return replace(self.head.origin, site=site, basis=self.head.basis)
+
+
+def _contrasts(n_classes: int) -> Float[Tensor, "classes classes"]:
+    """Row `c` takes class `c` less the mean of the others."""
+    return (n_classes * torch.eye(n_classes, dtype=torch.float64) - 1) / (n_classes - 1)
 
 
 def _as_head(head: Any) -> Unembedding:
