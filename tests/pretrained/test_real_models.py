@@ -78,6 +78,7 @@ def test_the_one_line_steers_both_ways_and_agrees_across_hosts(name, host):
     assert up - down > 0.3
 
     if host.endswith("processed"):
+        tml.clear_hooks(model)
         data = tml.sentiment_examples()
         own = tml.find_mixture(model, data.text, data.label, groups=data.group)
         assert (own.site_, own.tokens_.token.tolist()) == (probe.site_, probe.tokens_.token.tolist())
