@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import tiny
 import tokmix_lens as tml
+from tokmix_lens.mixture.find import _best_block
 
 Mood = enum.Enum("Mood", "SAD CALM GLAD")
 
@@ -131,6 +132,7 @@ def test_bad_input(setting, plain):
 
 
 def test_find_mixture_picks_the_site_that_holds_the_concept(plain, examples):
+    plain.transformer.h[1].mlp.c_proj.weight.data *= 100  # Drowns what block 0 wrote.
     y = tml.capture(plain, examples.text, 0, pool="mean").tensor[:, 3]
     y = (y > y.median()).numpy()
     probe = tml.find_mixture(plain, examples.text, y, k=12, pool="mean", groups=examples.group)
@@ -175,3 +177,9 @@ def test_activations_captured_another_way_get_a_warning(setting, plain):
     for options, message in (({}, "pool='last'"), ({"pool": "mean", "chat": True}, "chat=True")):
         with pytest.warns(UserWarning, match=f"these have {message}"):
             probe.predict(tml.capture(plain, tiny.TEXTS, 1, **options))
+
+
+@pytest.mark.parametrize(("error", "wanted"), [(0.01, 4), (0.05, 3)])
+def test_a_tie_between_blocks_goes_to_the_middle(error, wanted):
+    table = pd.DataFrame({"log_loss": [0.6, 0.5, 0.41, 0.42, 0.38, 0.1], "standard_error": error})
+    assert _best_block(table) == wanted

@@ -84,6 +84,17 @@ def test_the_one_line_steers_both_ways_and_agrees_across_hosts(name, host):
         assert (own.site_, own.tokens_.token.tolist()) == (probe.site_, probe.tokens_.token.tolist())
 
 
+def test_the_one_line_steers_a_model_in_its_checkpoints_half_precision():
+    name, data = MODELS[1], tml.sentiment_examples()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float16)
+    direction = tml.find_mixture(model, data.text, data.label, groups=data.group).direction("positive")
+    shares = []
+    for alpha in (-4, 0, 4):
+        model.add_hook(direction.steer(alpha=alpha))
+        shares.append(judged(model, name))
+    assert shares[0] < shares[1] < shares[2]
+
+
 @pytest.mark.skipif(tiny.LENS_3, reason="no part of it depends on TransformerLens")
 def test_a_random_direction_does_not_steer_like_that():
     model, probe = reference("gpt2")

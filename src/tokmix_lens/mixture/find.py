@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import binomtest
+from scipy.stats import binomtest, sem
 from sklearn.base import clone
-from sklearn.metrics import log_loss
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
@@ -51,7 +50,7 @@ def find_mixture(
 
     - `report_`: test accuracy with a 95% interval, beside a dense probe, difference in means and the
       majority class, all at the chosen site.
-    - `sites_`: each site's validation accuracy and log loss. The lowest loss wins.
+    - `sites_`: each site's validation accuracy and log loss, with the loss's standard error.
     - `split_`: each row's part.
 
     Args:
@@ -60,8 +59,8 @@ def find_mixture(
         labels: A label of any type for each text.
         k: The most tokens to use.
         groups: A value for each text; equal ones stay on one side of the split. Repeated texts always do.
-        sites: The sites to choose among. By default every block is scored, and any but the last can win:
-            a push there goes straight to the logits, and the model only repeats the tokens.
+        sites: The sites to choose among, by lowest validation loss. By default every block is scored and,
+            of those within a standard error of the best, the one nearest the middle wins, but never the last.
         pool: `"last"` or `"mean"`.
         basis: As in `unembedding`.
         solver: As in `TokenMixtureProbe`.
@@ -97,16 +96,24 @@ def find_mixture(
             clone(probe).fit(captured[site][train], codes[train]).predict_proba(captured[site][validation])
         )
         accuracy = np.mean(chances.argmax(axis=1) == codes[validation])
-        scores.append((site, accuracy, log_loss(codes[validation], chances)))
-    # By loss, since accuracy on a few hundred rows often ties and is noisier.
-    eligible = scores[:-1] if sites is None and len(scores) > 1 else scores
-    acts = captured[min(eligible, key=lambda entry: entry[2])[0]]
+        losses = -np.log(chances[np.arange(len(chances)), codes[validation]].clip(min=1e-15))
+        scores.append((site, accuracy, losses.mean(), sem(losses)))
+    table = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss", "standard_error"])
+    acts = captured[tried[_best_block(table) if sites is None else table["log_loss"].idxmin()]]
 
     probe.fit(acts[~test], classes[codes[~test]])
-    probe.sites_ = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss"])
+    probe.sites_ = table
     probe.split_ = pd.Series(parts, name="split")
     probe.report_ = _report(probe, head, acts, codes, parts)
     return probe
+
+
+def _best_block(table: pd.DataFrame) -> int:
+    """Of the blocks that tie with the best, the one nearest the middle, where a push steers best."""
+    eligible = table[: max(1, len(table) - 1)]  # A push after the last block goes straight to the logits.
+    best = eligible.loc[eligible["log_loss"].idxmin()]
+    tied = eligible[eligible["log_loss"] <= best["log_loss"] + best["standard_error"]]
+    return min(tied.sort_values("log_loss").index, key=lambda block: abs(block - len(table) // 2))
 
 
 def _report(
