@@ -183,3 +183,12 @@ def test_activations_captured_another_way_get_a_warning(setting, plain):
 def test_a_tie_between_blocks_goes_to_the_middle(error, wanted):
     table = pd.DataFrame({"log_loss": [0.6, 0.5, 0.41, 0.42, 0.38, 0.1], "standard_error": error})
     assert _best_block(table) == wanted
+
+
+def test_find_mixture_refuses_padded_ids_without_their_mask(plain, examples):
+    data = examples[:40]
+    tokens = tml.tokenize(plain, data.text)
+    with pytest.raises(ValueError, match="look padded"):
+        tml.find_mixture(plain, tokens.ids, data.label)
+    from_ids, from_texts = (tml.find_mixture(plain, x, data.label, k=3) for x in (tokens, iter(data.text)))
+    assert from_ids.token_ids_.tolist() == from_texts.token_ids_.tolist()

@@ -1,7 +1,7 @@
 """From labelled texts to a probe, with the site chosen and the result tested."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -80,9 +80,11 @@ def find_mixture(
             "or, if you mean it, give the hook as hooks=.",
             stacklevel=2,
         )
-    texts = as_list(texts)
-    classes, codes = number_labels(labels, len(texts))
-    parts = split_rows(texts, classes, codes, groups, seed)
+    items = as_list(texts)
+    if isinstance(texts, Iterator):  # Anything else goes to capture as it came, to be checked for padding.
+        texts = items
+    classes, codes = number_labels(labels, len(items))
+    parts = split_rows(items, classes, codes, groups, seed)
     train, validation, test = (parts == part for part in PARTS)
     head = unembedding(model, basis=basis)
     probe = TokenMixtureProbe(head, k, solver=solver, ridge=ridge, epochs=epochs, seed=seed)
