@@ -1,7 +1,11 @@
 """Tiny random models of each architecture, on each host. Nothing here needs the network."""
 
 import functools
+import os
+import subprocess
+import sys
 import tempfile
+import textwrap
 from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
@@ -100,27 +104,29 @@ def checkpoint(architecture, seed=0, changes=()):
     return str(folder)
 
 
-def build(host, architecture="gpt2", seed=0, changes=(), dtype=torch.float32):
+def build(host, architecture="gpt2", seed=0, changes=(), dtype=torch.float32, device="cpu"):
     """A model as a user would bring it: made by its own library, and not yet attached."""
     path = checkpoint(architecture, seed, changes)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype, attn_implementation="eager")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(
+        path, dtype=dtype, attn_implementation="eager"
+    ).to(device)
     words = transformers.AutoTokenizer.from_pretrained(path)
     if host == "transformers":
         return plain
     if host == "nnsight":
         from nnsight import TransformersModel
 
-        return TransformersModel(plain, tokenizer=words, task="text-generation")
+        return TransformersModel(plain, tokenizer=words, task="text-generation", device=device)
     if host.startswith("bridge"):
         from transformer_lens.model_bridge import TransformerBridge
 
         bridge = TransformerBridge.boot_transformers(
-            path, hf_model=plain, tokenizer=words, dtype=dtype, device="cpu"
+            path, hf_model=plain, tokenizer=words, dtype=dtype, device=device
         )
         if host.endswith("processed"):
             bridge.enable_compatibility_mode(disable_warnings=True)
         return bridge
-    return _hooked_transformer(path, plain, words, host.endswith("processed"), dtype)
+    return _hooked_transformer(path, plain, words, host.endswith("processed"), dtype).to(device)
 
 
 def _hooked_transformer(path, plain, words, processed, dtype):
@@ -218,3 +224,46 @@ def assert_close(found, wanted, atol=1e-4):
 
 def assert_differs(a, b, by=1e-2):
     assert (a - b).abs().max() > by
+
+
+def corpus(n=120):
+    """Texts of one to three sentences."""
+    sentences = tml.sentiment_examples().text.tolist()
+    return [" ".join(sentences[i : i + 1 + i % 3]) for i in range(n)]
+
+
+def settings(**changes):
+    """A ConCA small enough to train in a moment."""
+    small = {"width": 128, "batch_size": 128, "steps": 20, "warmup": 5, "penalty_rows": 32, "alpha": 0.01}
+    return tml.ConCAConfig(**small | changes)
+
+
+def trained(data, config=None, **options):
+    return tml.train_conca(data, config or settings(), **{"device": "cpu", "progress": False} | options)
+
+
+@functools.cache
+def token_rows(site=1, host="transformers", architecture="gpt2"):
+    return tml.capture(build(host, architecture), corpus(), site, pool="tokens")
+
+
+def conca(site=1, host="transformers", architecture="gpt2", **changes):
+    return trained(token_rows(site, host, architecture), settings(**changes))
+
+
+def assert_same_weights(a, b):
+    assert a.state_dict().keys() == b.state_dict().keys()
+    for name, weight in a.state_dict().items():
+        assert torch.equal(weight, b.state_dict()[name]), name
+
+
+def run_script(folder, code, launcher=()):
+    """Run Python in a process of its own, where this module can be imported."""
+    (folder / "script.py").write_text(textwrap.dedent(code))
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [sys.executable, *launcher, "script.py"]
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=300)

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tokmix_lens.activations.rows import Activations as Activations
+    from tokmix_lens.conca.config import ConCAConfig as ConCAConfig
+    from tokmix_lens.conca.module import ConCA as ConCA
+    from tokmix_lens.conca.trainer import train_conca as train_conca
     from tokmix_lens.core.unembedding import Unembedding as Unembedding
     from tokmix_lens.data.examples import sentiment_examples as sentiment_examples
     from tokmix_lens.data.labelled import read_labelled as read_labelled
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
     from tokmix_lens.hooks.attach import clear_hooks as clear_hooks
     from tokmix_lens.hooks.attach import hooked as hooked
     from tokmix_lens.hooks.capture import capture as capture
+    from tokmix_lens.hooks.capture import stream as stream
     from tokmix_lens.hooks.head import unembedding as unembedding
     from tokmix_lens.hooks.hook import Hook as Hook
     from tokmix_lens.hooks.pretrained import load_model as load_model
@@ -26,10 +30,14 @@ if TYPE_CHECKING:
     from tokmix_lens.loading import load as load
     from tokmix_lens.mixture.find import find_mixture as find_mixture
     from tokmix_lens.mixture.probe import TokenMixtureProbe as TokenMixtureProbe
+    from tokmix_lens.steering.dictionary import Dictionary as Dictionary
     from tokmix_lens.steering.direction import Direction as Direction
 
 _HOMES = {
     "Activations": "activations.rows",
+    "ConCA": "conca.module",
+    "ConCAConfig": "conca.config",
+    "Dictionary": "steering.dictionary",
     "Direction": "steering.direction",
     "Hook": "hooks.hook",
     "TokenMixtureProbe": "mixture.probe",
@@ -47,7 +55,9 @@ _HOMES = {
     "read_labelled": "data.labelled",
     "record": "hooks.record",
     "sentiment_examples": "data.examples",
+    "stream": "hooks.capture",
     "tokenize": "hooks.tokens",
+    "train_conca": "conca.trainer",
     "unembedding": "hooks.head",
 }
 __all__ = list(_HOMES)

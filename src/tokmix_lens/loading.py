@@ -1,11 +1,36 @@
-"""Open whatever `save` wrote."""
+"""Open whatever `save`, `capture` or `train_conca` wrote."""
 
 import os
+import warnings
 from typing import Any
 
+from tokmix_lens.activations.store import Store
+from tokmix_lens.conca.module import ConCA
+from tokmix_lens.core import saving
+from tokmix_lens.hooks.attach import host_of
+from tokmix_lens.hooks.measure import check_belongs
 from tokmix_lens.steering.direction import Direction
 
 
-def load(path: str | os.PathLike[str], *, model: Any = None) -> Direction:
-    """Read a saved object. `model` is attached, and refused if the object does not belong to it."""
-    return Direction.load(path, model=model)
+def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
+    """Read a direction, a dictionary or a store of activations.
+
+    `model` is attached, and refused if the object does not belong to it. A dictionary moves to its device.
+    """
+    saved = saving.read(path, "direction", "conca", "activations")
+    if saved.kind == "direction":
+        return Direction.from_saved(saved, model)
+    if saved.kind == "activations":
+        store = Store(path, saved)
+        if model is not None:
+            check_belongs(host_of(model), store.origin, "This store")
+        return store
+    conca = ConCA.from_saved(saved)
+    if conca.finished:
+        conca.resumable = None
+    else:
+        warnings.warn(f"{path} is a checkpoint, at step {conca.step} of {conca.config.steps}.", stacklevel=2)
+    if model is not None:
+        conca.check(model)
+        conca.to(host_of(model).device)
+    return conca

@@ -51,3 +51,42 @@ def test_errors_are_one_line_that_names_the_option(capsys, tmp_path):
         status, out, error = run(capsys, "probe", tmp_path / name)
         assert (status, out, error.count("\n")) == (1, "", 1)
         assert message in error
+
+
+def test_capture_and_train_give_what_the_library_does(capsys, tmp_path, plain):
+    corpus, store, out = tmp_path / "corpus.txt", tmp_path / "store", tmp_path / "conca"
+    corpus.write_text("\n".join(tiny.corpus()))
+    model = "--model", tiny.checkpoint("gpt2"), "--site", 1, "--device", "cpu"
+    assert run(capsys, "capture", corpus, "--out", store, *model)[0] == 0
+    tiny.assert_close(tml.load(store).tensor, tiny.token_rows().tensor)
+
+    settings = "--width", 128, "--batch-size", 128, "--steps", 20, "--alpha", 0.01, "--device", "cpu"
+    settings += "--set", "warmup=5", "--set", "penalty-rows=32", "--set", "affine=true"
+    status, printed, _ = run(capsys, "train", store, "--out", out, *settings)
+    assert (status, "fvu" in printed) == (0, True)
+    tiny.assert_same_weights(tml.load(out), tiny.trained(tml.load(store)))
+    assert run(capsys, "train", corpus, "--out", tmp_path / "live", *settings, *model)[0] == 0
+    assert tml.load(tmp_path / "live", model=plain).site == 1
+
+    for args, message in [
+        (("train", store, "--out", out, "--width", 64), "pass --overwrite"),
+        (("train", store, "--out", store), "holds saved 'activations'"),
+        (("train", corpus, "--out", out), "need --model"),
+        (("train", out, "--out", tmp_path / "other"), "holds a ConCA"),
+        (("train", store, "--out", out, "--set", "colour=red"), "The names are width"),
+        (("train", store, "--out", tmp_path / "hot", *settings, "--lr", 1000), "diverged"),
+        (("capture", corpus, "--out", store, *model, "--max-tokens", 99), "pass --overwrite"),
+        (("capture", tmp_path / "none.txt", "--out", store), "no file"),
+    ]:
+        status, _, error = run(capsys, *args)
+        assert status == 1
+        assert message in error.splitlines()[-1]
+
+
+def test_capture_streams_a_data_set(capsys, tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in tiny.corpus(9)))
+    options = "--model", tiny.checkpoint("gpt2"), "--out", tmp_path / "store", "--max-tokens", 100
+    status, out, _ = run(capsys, "capture", tmp_path / "set", "--hub", "train", *options)
+    assert (status, "100 rows of width 32 from site final" in out) == (0, True)

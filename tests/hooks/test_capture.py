@@ -170,7 +170,7 @@ def test_a_recording_numbers_texts_in_order_and_sees_later_edits(model, pool):
     ("texts", "options", "message"),
     [
         ([], {}, "texts is empty"),
-        (["fine", "", "  ", None, float("nan")], {}, r"4 of 5 are empty or missing \(rows 1, 2, 3, 4\)"),
+        (["fine", "", "  ", None, float("nan")], {}, "rows 1, 2, 3, 4 are empty or missing"),
         (["fine", 3], {}, "Row 1 must be a string"),
         (pd.DataFrame({"text": TEXTS}), {}, "is a DataFrame"),
         ([[0, 9999]], {}, "ids outside"),
@@ -180,7 +180,7 @@ def test_a_recording_numbers_texts_in_order_and_sees_later_edits(model, pool):
         (TEXTS, {"site": True}, "not a residual-stream site"),
         (TEXTS, {"site": []}, "list of sites is empty"),
         (TEXTS, {"pool": "max"}, "pool must be one of"),
-        (TEXTS, {"pool": "mean", "bos": False}, "rows 0 have no other"),
+        (TEXTS, {"pool": "mean", "bos": False}, "row 0 has no other"),
         (TEXTS, {"max_length": 5000}, "context holds 128"),
     ],
 )

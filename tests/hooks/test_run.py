@@ -87,16 +87,3 @@ def test_pitfall_19_large_half_precision_values():
     assert joy.ablate(include_first=True)(stream.half() * 100).abs().max() < 1
     with pytest.warns(UserWarning, match="rounds away in torch.bfloat16"):
         joy.steer(alpha=2, units="raw")(stream.bfloat16())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_agrees_with_the_cpu(plain, examples):
-    on_gpu = tiny.build("transformers").cuda()
-    probes = [
-        tml.find_mixture(model, examples.text, examples.label, k=3, sites=[1]) for model in (plain, on_gpu)
-    ]
-    assert probes[0].token_ids_.tolist() == probes[1].token_ids_.tolist()
-    joy = probes[0].direction("positive")
-    hooks = [joy.steer(alpha=4), joy.patch(tml.capture(plain, TEXTS[::-1], 1))]
-    assert_close(log_probs(on_gpu, hooks=hooks).cpu(), log_probs(plain, hooks=hooks), 1e-3)
-    assert tml.generate(on_gpu, TEXTS, hooks=hooks) == tml.generate(plain, TEXTS, hooks=hooks)

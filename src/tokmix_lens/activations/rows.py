@@ -1,32 +1,48 @@
 """Activations in memory."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, serve
+from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
 
+Numbers = Int[np.ndarray, "n"]
 
-@dataclass(frozen=True, eq=False, repr=False)
+
 class Activations:
     """Rows of the residual stream at one site, in input order, in float32 on the CPU.
 
     Indexing selects rows and keeps the origin, so scikit-learn can split one like an array.
+    `n_truncated` says how many texts were cut to fit.
     """
 
-    tensor: Float[Tensor, "n d_model"]
-    origin: Origin
-    pool: str
-    rows: pd.DataFrame
-    """What each row is: the number of its `text` and, for `pool="tokens"`, its `position` in it."""
-    n_truncated: int = 0
-    """How many texts were cut to fit."""
+    def __init__(
+        self,
+        tensor: Float[Tensor, "n d_model"],
+        origin: Origin,
+        pool: str,
+        rows: pd.DataFrame,
+        n_truncated: int = 0,
+    ) -> None:
+        self._tensor, self._rows = tensor, rows
+        self.origin, self.pool, self.n_truncated = origin, pool, n_truncated
+
+    @property
+    def tensor(self) -> Float[Tensor, "n d_model"]:
+        return self._tensor
+
+    @property
+    def rows(self) -> pd.DataFrame:
+        """What each row is: the number of its `text` and, for `pool="tokens"`, its `position` in it."""
+        return self._rows
 
     @property
     def site(self) -> Site:
@@ -34,25 +50,78 @@ class Activations:
         return self.origin.site
 
     @property
+    def tokenisation(self) -> dict[str, Any]:
+        """How the texts were read: `bos`, `max_length`, `pool` and so on."""
+        return self.origin.tokenisation
+
+    @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.tensor.shape)
+        return len(self), self.origin.d_model
 
     def __len__(self) -> int:
-        return len(self.tensor)
+        return len(self._tensor)
 
     def __getitem__(self, key: Any) -> "Activations":
         if isinstance(key, tuple):
             if len(key) != 2 or key[1] is not Ellipsis:
                 raise IndexError("Activations are indexed by row alone. Index .tensor to select columns.")
             key = key[0]
-        chosen = np.atleast_1d(np.arange(len(self))[key.numpy() if isinstance(key, Tensor) else key])
-        return replace(self, tensor=self.tensor[chosen], rows=self.rows.iloc[chosen].reset_index(drop=True))
+        chosen = _row_numbers(key, len(self))
+        return Activations(
+            self.take(chosen), self.origin, self.pool, self._describe(chosen), self.n_truncated
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.tensor.numpy(), dtype=dtype, copy=copy)
 
     def __repr__(self) -> str:
         return f"Activations({self.origin.model}, site={self.site!r}, pool={self.pool!r}, shape={self.shape})"
+
+    def take(self, numbers: Numbers) -> Float[Tensor, "n d_model"]:
+        """A copy of these rows, as a plain tensor."""
+        return self._tensor.index_select(0, torch.from_numpy(numbers))
+
+    def parts(self) -> Iterator["Activations"]:
+        """All rows in order, in pieces that each fit in memory."""
+        yield self
+
+    def batches(
+        self, batch_size: int, *, seed: int = 0, memory: int = MEMORY, numbered: bool = False
+    ) -> Iterator[Any]:
+        """Every row once, shuffled, as tensors `[batch_size, d_model]`; the last may be shorter.
+
+        Args:
+            batch_size: Rows in a batch.
+            seed: Fixes the order, which is the same in memory and on disk.
+            memory: About the most bytes to hold at a time.
+            numbered: Yield `(tensor, row numbers)`, to look up labels or `.rows`.
+        """
+        check_count("batch_size", batch_size)
+        groups = one_epoch(len(self), self.origin.d_model, check_count("memory", memory), seed, 0)
+        piles = (Pile(len(group), lambda g=group: (self.take(g), torch.from_numpy(g))) for group in groups)  # type: ignore[misc]
+        return (batch if numbered else batch[0] for batch in serve(piles, batch_size, seed))
+
+    def by_text(self) -> tuple[Numbers, Numbers | None]:
+        """Where each text's rows end once they are grouped by text, and the order that groups them."""
+        text = self.rows["text"].factorize()[0]
+        return np.bincount(text).cumsum(), np.argsort(text, kind="stable")
+
+    def _describe(self, numbers: Numbers) -> pd.DataFrame:
+        return self._rows.iloc[numbers].reset_index(drop=True)
+
+
+def _row_numbers(key: Any, n: int) -> Numbers:
+    """What `np.arange(n)[key]` gives, without building that for a slice or a few numbers."""
+    if isinstance(key, slice):
+        return np.arange(*key.indices(n))
+    key = np.atleast_1d(key.cpu().numpy() if isinstance(key, Tensor) else key)
+    if key.dtype.kind not in "iu":
+        return np.arange(n)[key] if key.size else np.arange(0)
+    if key.ndim != 1 or (key.size and not -n <= key.min() <= key.max() < n):
+        raise IndexError(
+            f"Wanted row numbers from 0 to {n - 1}, but got {np.array2string(key, threshold=8)}."
+        )
+    return key.astype(np.int64) % max(n, 1)
 
 
 def read_rows(

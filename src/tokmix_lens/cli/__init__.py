@@ -9,17 +9,19 @@ from typing import Annotated
 
 import typer
 
+from tokmix_lens.cli import options as shared
+from tokmix_lens.cli import training
+
 app = typer.Typer(
-    help="Find a concept as a few readable tokens, and steer a language model with it.",
+    help="Find concepts in a language model, as readable tokens or as a dictionary, and steer with them.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_Model = Annotated[str, typer.Option(help="A Hugging Face model id, or a folder.")]
 
 
 @app.command()
-def demo(model: _Model = "gpt2") -> None:
+def demo(model: shared.Model = "gpt2") -> None:
     """Fit a ten-token sentiment direction, and steer with it."""
     from tokmix_lens.cli.demo import run_demo
 
@@ -29,7 +31,7 @@ def demo(model: _Model = "gpt2") -> None:
 @app.command()
 def probe(
     file: Annotated[Path, typer.Argument(help="A CSV or TSV file with a text and a label column.")],
-    model: _Model = "gpt2",
+    model: shared.Model = "gpt2",
     out: Annotated[
         Path | None, typer.Option(help="Where to save.", show_default="FILE's name + -directions")
     ] = None,
@@ -40,15 +42,13 @@ def probe(
     text: Annotated[str | None, typer.Option(help="The text column.")] = None,
     label: Annotated[str | None, typer.Option(help="The label column.")] = None,
     group: Annotated[str | None, typer.Option(help="A column whose equal values stay in one split.")] = None,
-    encoding: Annotated[str, typer.Option(help="The file's encoding.")] = "utf-8-sig",
+    encoding: shared.Encoding = "utf-8-sig",
     pool: Annotated[str, typer.Option(help="Read the 'last' token or the 'mean' of all.")] = "last",
     chat: Annotated[bool, typer.Option("--chat", help="Put texts in the model's chat template.")] = False,
     max_length: Annotated[int | None, typer.Option(min=1, help="Cut texts to this many tokens.")] = None,
     prompt: Annotated[list[str] | None, typer.Option(help="A prompt to continue; repeatable.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Fixes the split and the sampling.")] = 0,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an earlier result in --out.")
-    ] = False,
+    overwrite: shared.Overwrite = False,
 ) -> None:
     """Fit a direction for each class in your file, steer with them, and save them."""
     from tokmix_lens.data.labelled import read_labelled
@@ -57,9 +57,13 @@ def probe(
 
     from tokmix_lens.cli.probe import run_probe
 
-    sites = [int(name) if re.fullmatch(r"-?\d+", name) else name for name in site or ()]
+    sites = [shared.site_of(name) for name in site or ()]
     options = {"k": k, "sites": sites or None, "pool": pool, "max_length": max_length}
     run_probe(data, model, out or Path(f"{file.stem}-directions"), prompt, overwrite, chat, seed, options)
+
+
+app.command()(training.capture)
+app.command()(training.train)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -68,7 +72,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:
             app(argv, prog_name="tokmix-lens")
-        except (ValueError, OSError) as error:
-            message = re.sub(r"\b(text|label|group|encoding)=", r"--\1=", " ".join(str(error).split()))
+        except (ValueError, OSError, MemoryError, FloatingPointError) as error:
+            message = " ".join(str(error).split()).replace("overwrite=True", "--overwrite")
+            names = r"\b(text|label|group|encoding|max_tokens|max_length|pack)="
+            message = re.sub(names, lambda found: f"--{found[0]}".replace("_", "-"), message)
             print(f"error: {message}", file=sys.stderr)
             raise SystemExit(1) from None

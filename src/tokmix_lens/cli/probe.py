@@ -51,7 +51,7 @@ def _check_out(out: Path, folders: dict[str, str], overwrite: bool) -> list[str]
     if out.exists() and any(out.iterdir()) and not overwrite:
         raise FileExistsError(f"{out} is not empty. Choose another --out, or pass --overwrite.")
     for folder in folders.values():
-        saving.check_target(out / folder)
+        saving.check_target(out / folder, "direction")
     if not (out / _RESULTS).exists():
         return []
     try:

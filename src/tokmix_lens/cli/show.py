@@ -5,6 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from tokmix_lens.core.checks import check_choice
 from tokmix_lens.hooks.pretrained import load_model
 from tokmix_lens.hooks.run import generate
 from tokmix_lens.mixture.probe import TokenMixtureProbe
@@ -13,10 +16,11 @@ from tokmix_lens.steering.direction import Direction
 _TOKENS_SHOWN = 20
 
 
-def load(name: str) -> Any:
+def load(name: str, dtype: str = "float32", device: str | None = None) -> Any:
     """Load a model, saying so on stderr."""
+    check_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
     print(f"Loading {name} ...", file=sys.stderr)
-    return load_model(name, host="transformers")
+    return load_model(name, host="transformers", dtype=getattr(torch, dtype), device=device)
 
 
 def show_probe(probe: TokenMixtureProbe) -> None:

@@ -5,6 +5,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
+import psutil
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -43,4 +44,17 @@ def check_finite(rows: Float[Tensor, "n d_model"], what: str) -> None:
         raise ValueError(
             f"{what} must be finite, but {len(bad)} of {len(rows)} rows hold NaN or infinity "
             f"(rows {listing(bad)}). If the model runs in float16, load it in bfloat16 or float32."
+        )
+
+
+def size_text(n_bytes: int) -> str:
+    """A size for a message."""
+    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:.1f} MB"
+
+
+def check_memory(needed: int, what: str, remedy: str) -> None:
+    """Refuse a job that can't fit in the memory that is free."""
+    if needed > 2**28 and needed > (free := psutil.virtual_memory().available):
+        raise MemoryError(
+            f"{what} needs {size_text(needed)} of memory, and {size_text(free)} is free. {remedy}"
         )

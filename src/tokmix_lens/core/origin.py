@@ -47,6 +47,21 @@ class Origin:
         """Whether the model is blind to a row's mean here, which weight processing then removes."""
         return self.norm == "layer" and self.site != "final"
 
+    def as_seen(self, rows: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch d_model"]:
+        """Rows without their mean, where the model ignores it."""
+        return rows - rows.mean(dim=-1, keepdim=True) if self.ignores_mean else rows
+
+    def flat_direction(self) -> Float[Tensor, "d_model"] | None:
+        """In a LayerNorm model, the unit vector along which rows carry nothing.
+
+        Before the final norm it is the mean, which the model ignores. After it, rows don't vary along it,
+        and only a raw head would react if they did.
+        """
+        if self.norm != "layer" or 0.0 in self.gain:
+            return None
+        normal = 1 / torch.tensor(self.gain) if self.site == "final" else torch.ones(self.d_model)
+        return normal / normal.norm()
+
     def check_model(self, other: "Origin", what: str, remedy: str) -> None:
         """Refuse `other` unless it is the same model, in any dtype, host and weight processing."""
         half = bool({self.dtype, other.dtype} - {"float32", "float64"})

@@ -5,16 +5,21 @@ import json
 import os
 import re
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import safetensors.torch
 from torch import Tensor
 
 FORMAT_VERSION = 1
 MANIFEST = "tokmix.json"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
-_OURS = re.compile(r"tensors-[0-9a-f]{16}\.safetensors|\.tokmix-[0-9a-f]{32}")
+_DRAFT = re.compile(r"\.tokmix-[0-9a-f]{32}")
+_OURS = re.compile(rf"tensors-[0-9a-f]{{16}}\.safetensors|{_DRAFT.pattern}")
+_LOCK = ".tokmix-lock"
 
 
 class Saved(NamedTuple):
@@ -32,7 +37,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> Path:
     moment leaves either the old object or the new one.
     """
     folder = Path(path).expanduser()
-    check_target(folder)
+    check_target(folder, saved.kind)
     blob = safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in saved.tensors.items()})
     digest = _checksum(saved.fields, blob)
     manifest = {
@@ -42,8 +47,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> Path:
         "fields": saved.fields,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    _replace(folder / _tensor_file(digest), blob)
-    _replace(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+    write_file(folder / _tensor_file(digest), blob)
+    write_file(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
     _sweep(folder, keep=_tensor_file(digest))
     return folder
 
@@ -56,8 +61,8 @@ def delete(folder: Path) -> None:
         folder.rmdir()
 
 
-def read(path: str | os.PathLike[str]) -> Saved:
-    """Open a saved folder, after checking its version and checksum."""
+def read(path: str | os.PathLike[str], *kinds: str) -> Saved:
+    """Open a saved folder, after checking its version, its checksum and that it is of one of `kinds`."""
     folder = Path(path).expanduser()
     if not folder.exists():
         raise FileNotFoundError(f"There is nothing at {folder}. Pass the folder that save() wrote.")
@@ -79,6 +84,11 @@ def read(path: str | os.PathLike[str]) -> Saved:
             f"{folder} has format version {manifest['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}. Upgrade tokmix_lens."
         )
+    if kinds and manifest.get("kind") not in kinds:
+        raise ValueError(
+            f"{folder} holds a {manifest.get('kind')!r}, and wanted {' or '.join(map(repr, kinds))}. "
+            "Open it with tokmix_lens.load; if that fails too, upgrade tokmix_lens."
+        )
     digest = str(manifest.get("sha256"))
     if not _DIGEST.fullmatch(digest) or not (folder / _tensor_file(digest)).is_file():
         raise damaged("its tensor file is missing")
@@ -97,12 +107,45 @@ def _sweep(folder: Path, keep: str = "") -> None:
             entry.unlink()
 
 
-def check_target(folder: Path) -> None:
-    """Refuse a path that holds anything but an earlier save."""
-    if not folder.exists() or (folder / MANIFEST).is_file():
-        return
-    if not folder.is_dir() or not all(_OURS.fullmatch(entry.name) for entry in folder.iterdir()):
+def sweep_drafts(folder: Path) -> None:
+    """Remove the half-written files that a killed process left."""
+    for entry in folder.iterdir():
+        if _DRAFT.fullmatch(entry.name):
+            entry.unlink()
+
+
+def check_target(folder: Path, kind: str) -> None:
+    """Refuse a path that holds anything but an earlier save of this kind."""
+    if (folder / MANIFEST).is_file():
+        found = kind
+        with suppress(ValueError, KeyError, TypeError):  # A damaged save may be replaced.
+            found = json.loads((folder / MANIFEST).read_bytes())["kind"]
+        if found != kind:
+            raise FileExistsError(
+                f"{folder} holds saved {found!r}, not {kind!r}. Choose a new or empty folder."
+            )
+    elif folder.exists() and (
+        not folder.is_dir() or not all(_OURS.fullmatch(e.name) or e.name == _LOCK for e in folder.iterdir())
+    ):
         raise FileExistsError(f"{folder} exists and is not an earlier save. Choose a new or empty folder.")
+
+
+@contextmanager
+def locked(folder: Path, kind: str) -> Iterator[None]:
+    """Keep a folder for one long job. The lock ends with the process, however that ends."""
+    check_target(folder, kind)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise FileExistsError(
+            f"Another job is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _checksum(fields: Any, blob: bytes) -> str:
@@ -115,7 +158,8 @@ def _tensor_file(digest: str) -> str:
     return f"tensors-{digest[:16]}.safetensors"
 
 
-def _replace(target: Path, content: bytes) -> None:
+def write_file(target: Path, content: bytes) -> None:
+    """Write a file whole or not at all."""
     draft = target.with_name(f".tokmix-{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
@@ -123,5 +167,10 @@ def _replace(target: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:
+        message = (
+            f"Can't write {target}: {error.strerror or error}. Nothing that was saved before has changed."
+        )
+        raise OSError(error.errno, message) from error
     finally:
         draft.unlink(missing_ok=True)

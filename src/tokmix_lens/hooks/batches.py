@@ -5,16 +5,17 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.kernels import fast_linear
 from tokmix_lens.core.site import Site, depth
 from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.hosts.base import Host
-from tokmix_lens.hooks.kernels import fast_linear
 from tokmix_lens.hooks.passes import Pass, Prompt
 
 
@@ -25,19 +26,19 @@ class Tokens(NamedTuple):
     mask: Int[Tensor, "batch pos"]
 
 
-def pad(rows: Sequence[Sequence[int]], side: str, pad_id: int = 0) -> Tokens:
+def pad(rows: Sequence[Sequence[int] | np.ndarray], side: str, pad_id: int = 0) -> Tokens:
     """Stack rows of token ids, padded on the `"left"` or the `"right"`."""
     lengths = torch.tensor([len(row) for row in rows])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     mask = mask.flip(1) if side == "left" else mask
     ids = torch.full(mask.shape, pad_id)
-    ids[mask] = torch.tensor([token for row in rows for token in row])
+    ids[mask] = torch.from_numpy(np.concatenate(rows, dtype=np.int64))
     return Tokens(ids, mask.long())
 
 
 def batches(
     host: Host,
-    rows: Sequence[Sequence[int]],
+    rows: Sequence[Sequence[int] | np.ndarray],
     side: str,
     budget: int | None,
     *,

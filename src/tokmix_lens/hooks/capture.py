@@ -1,45 +1,56 @@
-"""Capture the residual stream for a set of texts."""
+"""Capture the residual stream for a set of texts: in memory, on disk, or as it is needed."""
 
-import hashlib
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
-import pandas as pd
 import torch
-from jaxtyping import Bool, Float
-from torch import Tensor
 
+from tokmix_lens.activations.live import Live, Pending
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.core.checks import check_choice, check_finite, listing
+from tokmix_lens.activations.shuffle import MEMORY, pile_rows
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.ranks import Ranks, default_device
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.attach import hooked, host_of
-from tokmix_lens.hooks.batches import batches, read_sites
-from tokmix_lens.hooks.hook import Hook, Stream
+from tokmix_lens.hooks.collect import collect, row_counts
+from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.hosts.base import Host
-from tokmix_lens.hooks.measure import site_origins
-from tokmix_lens.hooks.prompts import Texts, encode
+from tokmix_lens.hooks.measure import check_belongs, site_origins
+from tokmix_lens.hooks.prompts import Texts
 from tokmix_lens.hooks.slots import attached
-
-POOLS = ("last", "mean", "tokens")
+from tokmix_lens.hooks.storing import capture_to
+from tokmix_lens.hooks.windows import Reading, Window, Windows, index_of, key_of, open_corpus
 
 
 @overload
-def capture(model: Any, texts: Texts, site: Site, **options: Any) -> Activations: ...
+def capture(model: Any, texts: Texts, site: Site | None = None, **options: Any) -> Activations: ...
 @overload
 def capture(model: Any, texts: Texts, site: list[Any] | range, **options: Any) -> dict[Site, Activations]: ...
 def capture(  # type: ignore[misc]
     model: Any,
     texts: Texts,
-    site: Site | Iterable[Site],
+    site: Site | Iterable[Site] | None = None,
     *,
     pool: str = "last",
+    to: str | os.PathLike[str] | None = None,
+    like: Any = None,
     chat: bool = False,
-    bos: bool = True,
+    bos: bool | None = None,
     max_length: int | None = None,
     include_first: bool = False,
+    pack: str | None = None,
+    max_tokens: int | None = None,
+    text: str | None = None,
+    encoding: str = "utf-8-sig",
     hooks: Sequence[Hook] = (),
+    overwrite: bool = False,
+    shard_tokens: int | None = None,
     batch_tokens: int | None = None,
     progress: bool = True,
 ) -> Activations | dict[Site, Activations]:
@@ -49,57 +60,96 @@ def capture(  # type: ignore[misc]
 
     Args:
         model: A model from any host.
-        texts: Strings, conversations (lists of messages), or lists of token ids, which are used as they are.
+        texts: Strings, conversations (lists of messages), or lists of token ids, which are used as they
+            are. Or a corpus: the path of a text or JSONL file, or a Hugging Face data set, streamed or not.
         site: One site, or a list of them for a dict keyed as you spelt them.
         pool: A row for each text, from its `"last"` token or the `"mean"` of its tokens; or all `"tokens"`.
+        to: A folder to keep the rows in. A capture that was stopped there goes on.
+        like: A dictionary or activations, whose site, `bos` and `max_length` are the defaults.
         chat: Put each string in the model's chat template, as a user's turn.
-        bos: Start each text with exactly one BOS. A chat template's own first token counts as one.
-        max_length: Cut texts to this many tokens; by default the model's context. Cutting is reported.
+        bos: Start each text with exactly one BOS, as is the default. A chat template's own first token
+            counts as one.
+        max_length: The most tokens in a window: by default the model's context, and at most 1,024 where
+            texts are split or joined.
         include_first: Keep the first position, with its outsized norm, in `"mean"` and `"tokens"`.
+        pack: `"cut"` drops the end of a long text, and says so. `"split"` continues it in further windows,
+            and is the default for `pool="tokens"` with `to` or `like`. `"join"` also fills each window
+            with the next texts, which then see those before them.
+        max_tokens: With `pool="tokens"`, stop after this many rows.
+        text: The field of a corpus's records that holds the text.
+        encoding: A corpus file's encoding.
         hooks: Hooks for this call only.
+        overwrite: Discard an earlier capture in `to`.
+        shard_tokens: Tokens in each file of `to`: the most work that a kill can lose.
         batch_tokens: The most tokens in a batch, padding included. Lower it to save memory.
         progress: Show a bar when the job takes more than a second.
     """
-    check_choice("pool", pool, POOLS)
+    if to is None and (overwrite or shard_tokens):
+        raise ValueError("overwrite= and shard_tokens= are for a capture to disk. Pass to=, or drop them.")
     host = host_of(model)
+    site, bos, max_length = _defaults(host, like, site, bos, max_length)
+    if pack is None:
+        pack = "split" if pool == "tokens" and (to is not None or like is not None) else "cut"
+    reading = Reading(pool, chat, bos, max_length, include_first, pack, max_tokens)
     names = parse_sites(host, site)
     sites = list(dict.fromkeys(names.values()))
-    rows, n_truncated, settings = encode(host, texts, chat=chat, bos=bos, max_length=max_length)
-    start = 0 if include_first or pool == "last" else 1
-    if short := [i for i, row in enumerate(rows) if len(row) <= start]:
-        raise ValueError(
-            f"pool={pool!r} leaves out the first position, and rows {listing(short)} have no other. "
-            "Keep bos=True, or pass include_first=True."
-        )
-    origins = site_origins(host, sites)
-    index = _index(rows, pool, start)
-    text_of_row = torch.tensor(index["text"].to_numpy())
-    first_row = torch.searchsorted(text_of_row, torch.arange(len(rows)))
-    kept = {s: torch.empty(len(index), host.d_model, dtype=torch.float32, device="cpu") for s in sites}
-
-    with hooked(model, hooks), torch.no_grad(), host.evaluating():
-        acting = [repr(hook) for hook in attached(host)]
-        for tokens, prompt in batches(
-            host, rows, "right", batch_tokens, progress="capture" if progress else None
-        ):
-            counted = tokens.mask.bool()
-            counted[:, :start] = False
-            target = first_row[prompt.rows]
-            if pool == "tokens":
-                target = (target[:, None] + counted.cumsum(dim=1) - 1)[counted]
-
-            def keep(at: Site, stream: Stream, counted: Tensor = counted, target: Tensor = target) -> None:
-                kept[at][target] = _pooled(stream, counted.to(stream.device), pool).cpu()
-
-            read_sites(host, tokens, prompt, sites, keep)
-
-    data = {"n_texts": len(rows), "sha256": hashlib.sha256(repr(rows).encode()).hexdigest(), "hooks": acting}
-    results = {}
-    for at, tensor in kept.items():
-        check_finite(tensor, f"The activations at site {at!r}")
-        origin = replace(origins[at], tokenisation=settings | {"pool": pool}, data=data)
-        results[at] = Activations(tensor, origin, pool, index, n_truncated)
+    windows = Windows(host, open_corpus(host, texts, text, encoding, to is not None), reading)
+    with hooked(model, hooks):
+        origins = _origins(windows, sites)
+        if to is None:
+            results = _in_memory(windows, origins, batch_tokens, progress)
+        else:
+            folders = {at: Path(to).expanduser() / (f"site-{at}" if is_many(site) else "") for at in sites}
+            options = {"shard_tokens": shard_tokens, "batch_tokens": batch_tokens}
+            results = capture_to(folders, windows, origins, overwrite=overwrite, progress=progress, **options)
     return {name: results[at] for name, at in names.items()} if is_many(site) else results[sites[0]]
+
+
+def stream(
+    model: Any,
+    texts: Texts,
+    site: Site | None = None,
+    *,
+    like: Any = None,
+    chat: bool = False,
+    bos: bool | None = None,
+    max_length: int | None = None,
+    pack: str = "split",
+    max_tokens: int | None = None,
+    text: str | None = None,
+    encoding: str = "utf-8-sig",
+    memory: int = MEMORY,
+    batch_tokens: int | None = None,
+) -> Live:
+    """Every token's row at one site, computed while a trainer asks for them, so that no store is needed.
+
+    Rows are shuffled only within `memory` bytes of consecutive texts, so shuffle a sorted corpus first.
+    The other options are those of `capture`.
+    """
+    host = host_of(model)
+    site, bos, max_length = _defaults(host, like, site, bos, max_length)
+    at = parse_site(site, host.n_layers)
+    reading = Reading("tokens", chat, bos, max_length, False, pack, max_tokens)
+    windows = Windows(host, open_corpus(host, texts, text, encoding, True), reading)
+    size = pile_rows(host.d_model, check_count("memory", memory))
+
+    def run(group: list[Window], team: Ranks) -> Activations:
+        mine = np.arange(len(group)) % team.size == team.rank
+        owned = np.repeat(mine, row_counts(group, "tokens"))
+        rows = torch.zeros(0, host.d_model)
+        if mine.any():  # host_of(model) also keeps the model alive for as long as the stream.
+            rows = collect(host_of(model), group[team.rank :: team.size], [at], "tokens", batch_tokens)[at]
+        if team.size > 1:
+            shared = torch.zeros(len(owned), host.d_model, device=default_device())
+            shared[owned] = rows.to(shared.device)
+            team.add(shared)
+            rows = shared.cpu()
+        return Activations(rows, _origins(windows, [at])[at], "tokens", index_of(group, "tokens"))
+
+    def pending() -> Iterator[Pending]:
+        return (Pending(sum(row_counts(g, "tokens")), partial(run, g)) for g in windows.groups(size))
+
+    return Live(_origins(windows, [at])[at], pending, windows.corpus.repeatable)
 
 
 def is_many(site: Any) -> bool:
@@ -115,22 +165,45 @@ def parse_sites(host: Host, site: Any) -> dict[Site, Site]:
     return {name: parse_site(name, host.n_layers) for name in names}
 
 
-def _index(rows: list[list[int]], pool: str, start: int) -> pd.DataFrame:
-    if pool != "tokens":
-        return pd.DataFrame({"text": np.arange(len(rows))})
-    return pd.DataFrame(
-        {
-            "text": np.repeat(np.arange(len(rows)), [len(row) - start for row in rows]),
-            "position": np.concatenate([np.arange(start, len(row)) for row in rows]),
-            "token_id": np.concatenate([row[start:] for row in rows]),
-        }
-    )
+def _defaults(
+    host: Host, like: Any, site: Any, bos: bool | None, max_length: int | None
+) -> tuple[Any, bool, int | None]:
+    """The site, `bos` and `max_length`: as given, or else as `like` was made."""
+    settings = {}
+    if like is not None:
+        if not hasattr(like, "tokenisation"):
+            raise TypeError(f"like must be a dictionary or Activations, but is a {type(like).__name__}.")
+        site = like.site if site is None else site
+        if like.origin is not None:
+            check_belongs(host, like.origin, "like")
+        settings = like.tokenisation
+    if site is None:
+        raise ValueError("Say where to capture: pass site=, such as site=7 or site='final', or like=.")
+    bos = settings.get("bos", True) if bos is None else bos
+    return site, bos, settings.get("max_length") if max_length is None else max_length
 
 
-def _pooled(stream: Stream, counted: Bool[Tensor, "batch pos"], pool: str) -> Float[Tensor, "n d_model"]:
-    if pool == "tokens":
-        return stream[counted].float()
-    count = counted.sum(dim=1)
-    if pool == "last":
-        return stream[torch.arange(len(stream)), count - 1].float()
-    return torch.where(counted[..., None], stream, 0).sum(dim=1, dtype=torch.float32) / count[:, None]
+def _origins(windows: Windows, sites: list[Site]) -> dict[Site, Origin]:
+    data = {"hooks": [repr(hook) for hook in attached(windows.host)]}
+    return {
+        site: replace(origin, tokenisation=dict(windows.settings), data=data)
+        for site, origin in site_origins(windows.host, sites).items()
+    }
+
+
+def _in_memory(
+    windows: Windows, origins: dict[Site, Origin], batch_tokens: int | None, progress: bool
+) -> dict[Site, Activations]:
+    every, pool = list(windows), windows.reading.pool
+    kept = collect(windows.host, every, list(origins), pool, batch_tokens, "capture" if progress else None)
+    index, data = index_of(every, pool), {"n_texts": windows.n_texts, "sha256": key_of(every)}
+    return {
+        site: Activations(
+            kept[site],
+            replace(origin, tokenisation=windows.settings, data=data | origin.data),
+            pool,
+            index,
+            windows.n_truncated,
+        )
+        for site, origin in origins.items()
+    }

@@ -23,6 +23,8 @@ class Edit:
     verb: str
     source: Any
     """The object that made it. Hooks of one source and verb at one site replace each other."""
+    codes: tuple[int, ...] = ()
+    """For a dictionary, which codes it acts on. Hooks on other codes don't replace it."""
     width: int
     needs_grid = False
 
@@ -68,9 +70,9 @@ class Hook:
         return self.edit.needs_grid or not self.positions.everywhere
 
     @property
-    def kind(self) -> tuple[int, str, Site]:
+    def kind(self) -> tuple[int, str, frozenset[int], Site]:
         """Hooks of one kind replace each other."""
-        return id(self.edit.source), self.edit.verb, self.site
+        return id(self.edit.source), self.edit.verb, frozenset(self.edit.codes), self.site
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
         return self  # So that on a copy of a model, the same direction still replaces its earlier hook.
@@ -144,6 +146,24 @@ class BoundHook:
             if grid is None
             else torch.where(self.hook.positions.select(grid)[..., None], edited, stream)
         )
+
+
+def placed(
+    edit: Edit,
+    positions: Positions,
+    home: Site,
+    origin: Origin | None,
+    site: Site | None,
+    transfer: bool,
+    what: str,
+) -> Hook:
+    """A hook at its maker's `home` site, or at another `site` as a deliberate transfer."""
+    n_layers = origin.n_layers if origin and not transfer else None
+    home = parse_site(home, n_layers)
+    site = home if site is None else parse_site(site, n_layers)
+    if site != home and not transfer:
+        raise ValueError(f"This {what} came from site {home!r}, not site {site!r}. {TRANSFER}")
+    return Hook(edit, site, positions, origin, transfer)
 
 
 def stream_of(output: Any) -> Stream:

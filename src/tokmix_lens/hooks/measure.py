@@ -81,8 +81,8 @@ def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
             read_sites(host, tokens, None, [*missing, *stand_in.values()], keep)
         for site in missing:
             origin = replace(shared, site=site)
-            text = _seen(streams[site][1, 1 : len(rows[1])], origin.ignores_mean)
-            marks = _seen(streams[stand_in[site]][0, 1 : len(rows[0])], shared.norm == "layer")
+            text = origin.as_seen(streams[site][1, 1 : len(rows[1])])
+            marks = shared.as_seen(streams[stand_in[site]][0, 1 : len(rows[0])])
             origin = replace(
                 origin,
                 typical_norm=float(text.norm(dim=1).quantile(0.5)),
@@ -94,15 +94,19 @@ def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
     return {site: host.measured[site, id(tokenizer)] for site in sites}
 
 
+def check_belongs(host: Host, origin: Origin, what: str) -> None:
+    """Refuse a model that is not the one that `origin` came from."""
+    here = model_origin(host)[0]
+    if origin.site is not None and origin.n_layers == host.n_layers:
+        here = site_origins(host, [origin.site])[origin.site]
+    origin.check_model(here, what, "Pass the model that it was made on.")
+
+
 def _stamp(weight: Tensor) -> tuple[Any, ...]:
     """Cheap signs of a change. Edits through `.data` leave the version alone, so two values are read too."""
     readable = weight.numel() and not weight.is_meta and type(weight) is torch.nn.Parameter
     corners = [weight.data[(end,) * weight.ndim].item() for end in (0, -1)] if readable else None
     return weight.data_ptr(), weight.is_inference() or weight._version, corners
-
-
-def _seen(rows: Float[Tensor, "pos d_model"], without_mean: bool) -> Float[Tensor, "pos d_model"]:
-    return rows - rows.mean(dim=1, keepdim=True) if without_mean else rows
 
 
 def _read_final_norm(host: Host, head: Tensor) -> FinalNorm | None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.ranks import default_device
 from tokmix_lens.hooks.attach import attach
 
 
@@ -22,12 +23,12 @@ def load_model(
         name: A Hugging Face model id or a folder.
         host: `"transformer_lens"` (a `TransformerBridge`), `"nnsight"` or `"transformers"`.
         dtype: The dtype of the weights.
-        device: By default CUDA if there is one, else the CPU.
+        device: By default CUDA if there is one (under `torchrun`, this rank's GPU), else the CPU.
         **kwargs: Passed to the host's loader.
     """
     check_choice("host", host, ("transformer_lens", "nnsight", "transformers"))
     if device is None and "device_map" not in kwargs:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = str(default_device())
     if host == "transformer_lens":
         from transformer_lens.model_bridge import TransformerBridge
 

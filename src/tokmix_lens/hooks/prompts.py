@@ -60,47 +60,75 @@ def as_list(texts: Texts) -> list[Any]:
     return [items] if one_row else [item.tolist() if hasattr(item, "tolist") else item for item in items]
 
 
-def encode(host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int | None) -> Encoded:
-    """Token ids for each text, cut to `max_length` or to the model's context, with a warning if any was."""
+def checked_items(host: Host, texts: Texts) -> list[Any]:
+    """`as_list`, refusing an array of ids that looks padded."""
     items = as_list(texts)
-    if blank := [i for i, item in enumerate(items) if _is_blank(item)]:
-        raise ValueError(
-            f"Every text needs some content, but {len(blank)} of {len(items)} are empty or missing "
-            f"(rows {listing(blank)}). Fill them in, or drop them with their labels."
-        )
+    if getattr(texts, "ndim", None) == 2 and all(map(_is_ids, items)):
+        _refuse_padding(items, host.pad_id)
+    return items
+
+
+def length_limit(host: Host, max_length: int | None) -> int | None:
+    """`max_length`, checked, or else the model's context."""
     limit = host.n_ctx if max_length is None else check_count("max_length", max_length)
     if limit and host.n_ctx and limit > host.n_ctx:
         raise ValueError(
             f"max_length is {limit}, but the model's context holds {host.n_ctx} tokens. Lower it."
         )
+    return limit
 
-    if all(isinstance(item, list | tuple) and all(map(is_integer, item)) for item in items):
+
+def encode(host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int | None) -> Encoded:
+    """Token ids for each text, cut to `max_length` or to the model's context, with a warning if any was."""
+    items, limit = checked_items(host, texts), length_limit(host, max_length)
+    encoded = encode_items(host, items, range(len(items)), chat, bos, limit)
+    warn_truncated(encoded.n_truncated, len(items), limit)
+    return encoded
+
+
+def encode_items(
+    host: Host, items: list[Any], numbers: Sequence[int], chat: bool, bos: bool, limit: int | None
+) -> Encoded:
+    """Token ids for some of a call's texts. Messages name them by their `numbers`."""
+    if blank := [i for i, item in zip(numbers, items, strict=True) if is_blank(item)]:
+        raise ValueError(
+            f"Every text needs some content, but rows {listing(blank)} are empty or missing. Fill them in, "
+            "or drop them with their labels."
+        )
+    if all(map(_is_ids, items)):
         full = [list(item) for item in items]
         rows, settings = [row[:limit] for row in full], {}
-        if getattr(texts, "ndim", None) == 2:
-            _refuse_padding(full, host.pad_id)
         if chat:
             raise ValueError("chat=True needs texts, but these are token ids. Pass the texts, or drop chat=.")
     else:
         writer = _Writer(host, bos)
-        items = [writer.prepare(item, row, chat) for row, item in enumerate(items)]
+        items = [writer.prepare(item, row, chat) for row, item in zip(numbers, items, strict=True)]
         full = writer.ids(items)
         rows = [
             writer.cut(i, r, limit) if limit and len(r) > limit else r
             for i, r in zip(items, full, strict=True)
         ]
-        settings = {"chat": any(map(writer.is_chat, items)), "bos": bos}
+        settings = {"chat": any(map(writer.is_chat, items))}
 
     n_vocab = host.n_vocab
-    if outside := [i for i, row in enumerate(rows) if not row or min(row) < 0 or max(row) >= n_vocab]:
+    if outside := [
+        i for i, row in zip(numbers, rows, strict=True) if not row or min(row) < 0 or max(row) >= n_vocab
+    ]:
         raise ValueError(
             f"Rows {listing(outside)} have no tokens, or ids outside the model's 0 to {n_vocab - 1}. "
             "Check that the tokenizer belongs to this model."
         )
-    n_cut = sum(len(row) < len(whole) for row, whole in zip(rows, full, strict=True))
+    return Encoded(rows, sum(len(row) < len(whole) for row, whole in zip(rows, full, strict=True)), settings)
+
+
+def warn_truncated(n_cut: int, n_texts: int, limit: int | None) -> None:
+    """Say how many texts were cut, if any were."""
     if n_cut:
-        warnings.warn(f"{n_cut} of {len(rows)} texts were truncated to {limit} tokens.", stacklevel=3)
-    return Encoded(rows, n_cut, {**settings, "max_length": limit})
+        warnings.warn(f"{n_cut} of {n_texts} texts were truncated to {limit} tokens.", stacklevel=4)
+
+
+def _is_ids(item: Any) -> bool:
+    return isinstance(item, list | tuple) and all(map(is_integer, item))
 
 
 def _refuse_padding(rows: list[list[int]], pad_id: int | None) -> None:
@@ -114,9 +142,10 @@ def _refuse_padding(rows: list[list[int]], pad_id: int | None) -> None:
             )
 
 
-def _is_blank(item: Any) -> bool:
+def is_blank(item: Any) -> bool:
+    """Whether a text or a conversation has no content."""
     if isinstance(item, list | tuple):
-        return all(isinstance(m, Mapping) and _is_blank(m.get("content")) for m in item)
+        return all(isinstance(m, Mapping) and is_blank(m.get("content")) for m in item)
     return not item.strip(" ") if isinstance(item, str) else item is None or str(item) in ("nan", "<NA>")
 
 

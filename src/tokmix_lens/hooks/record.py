@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+from jaxtyping import Bool
 from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations
@@ -16,39 +17,55 @@ from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks import slots
 from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.capture import POOLS, is_many, parse_sites
+from tokmix_lens.hooks.capture import is_many, parse_sites
 from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.hooks.passes import Grid, Prompt
+from tokmix_lens.hooks.windows import POOLS
 
 
-class _Tape:
-    """The rows seen at one site: each real token once, however often the host recomputes it."""
+class Places:
+    """The tokens seen at one site: each real one once, however often the host recomputes it."""
 
-    def __init__(self, origin: Origin) -> None:
-        self.origin = origin
-        self.values: list[Tensor] = []
-        self.places: list[Tensor] = []
+    def __init__(self) -> None:
+        self._places: list[Tensor] = []
         self._columns_seen: dict[Prompt, int] = {}
         self._first_text: dict[Any, int] = {}
         self._n_texts = 0
 
-    def add(self, stream: Stream, grid: Grid) -> None:
+    def add(self, grid: Grid, among: Bool[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+        """Note a pass. Returns which of the entries in `among` are new."""
         grid.require_ends()
         prompt = grid.prompt
         call = prompt if prompt.lengths is None else prompt.lengths  # One call of ours has many batches.
         if call not in self._first_text:
             self._first_text[call] = self._n_texts
             self._n_texts += grid.layout[0]
-        columns = torch.arange(stream.shape[1], device=stream.device) + grid.offset
-        fresh = grid.real & (columns >= self._columns_seen.get(prompt, 0))
+        columns = torch.arange(among.shape[1], device=among.device) + grid.offset
+        fresh = among & (columns >= self._columns_seen.get(prompt, 0))
         for row, column in prompt.ended.items():
             fresh[row] &= columns < column
-        self._columns_seen[prompt] = grid.offset + stream.shape[1]
+        self._columns_seen[prompt] = grid.offset + among.shape[1]
         text = (self._first_text[call] + grid.row)[:, None].expand_as(fresh)
         places = torch.stack([text, grid.position, grid.position >= grid.prompt_length], dim=2)
-        self.places.append(places[fresh].cpu())
-        self.values.append(stream.detach()[fresh].float().cpu())
+        self._places.append(places[fresh].cpu())
+        return fresh
+
+    def table(self) -> pd.DataFrame:
+        """The tokens by text and position. The index is the order in which they came."""
+        rows = pd.DataFrame(torch.cat(self._places).numpy(), columns=["text", "position", "generated"])
+        return rows.astype({"generated": bool}).sort_values(["text", "position"])
+
+
+class _Tape:
+    """The rows seen at one site."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.places = origin, Places()
+        self.values: list[Tensor] = []
+
+    def add(self, stream: Stream, grid: Grid) -> None:
+        self.values.append(stream.detach()[self.places.add(grid, grid.real)].float().cpu())
 
 
 class Recording:
@@ -72,13 +89,9 @@ class Recording:
             raise KeyError(f"Site {site!r} was not recorded. The sites are {listing(self._tapes)}.")
         if not tape.values:
             raise ValueError(f"No pass has reached site {site!r}. Run the model inside the with block.")
-        rows = pd.DataFrame(torch.cat(tape.places).numpy(), columns=["text", "position", "generated"])
+        rows = tape.places.table()
         n_texts = rows["text"].nunique()
-        rows = (
-            rows[rows["position"] >= self._start]
-            .astype({"generated": bool})
-            .sort_values(["text", "position"])
-        )
+        rows = rows[rows["position"] >= self._start]
         if rows["text"].nunique() < n_texts:
             raise ValueError(
                 "A recorded text has only a first position, which is left out. Pass include_first=True."

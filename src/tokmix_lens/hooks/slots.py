@@ -76,8 +76,8 @@ def place(host: Host, bound: BoundHook, *, scoped: bool, permanent: bool = False
         hook.site == other.site and hook.edit.repeats(other.edit) for other in attached(host)
     ):
         warnings.warn(
-            f"A copy of this direction already has a {hook.edit.verb} hook here, and now both act. If you "
-            "ran a cell again, start it with clear_hooks(model).",
+            f"A copy of this {type(hook.edit.source).__name__.lower()} already has a {hook.edit.verb} "
+            "hook here, and now both act. If you ran a cell again, start it with clear_hooks(model).",
             stacklevel=3,
         )
     key = (*hook.kind, nth)
@@ -110,7 +110,7 @@ def clear(host: Host) -> None:
     tidy(host)
 
 
-def add_reader(host: Host, site: Site, read: Callable[[Stream], None]) -> RemovableHandle:
+def add_reader(host: Host, site: Site, read: Callable[[Stream], Stream | None]) -> RemovableHandle:
     """Add a tap that needs positions and stays behind our edits. Call `tidy` after removing it."""
     host.readers.append(host.tap(site, read))
     tidy(host)

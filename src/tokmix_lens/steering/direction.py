@@ -19,7 +19,7 @@ from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
-from tokmix_lens.hooks.hook import TRANSFER, Edit, Hook
+from tokmix_lens.hooks.hook import Edit, Hook, placed
 from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.hooks.positions import Positions, PositionsLike
 from tokmix_lens.hooks.prompts import Texts
@@ -217,11 +217,11 @@ class Direction(nn.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, model: Any = None) -> "Direction":
         """Read a saved direction. `model` is attached, and refused if the direction does not belong to it."""
-        kind, fields, tensors = saving.read(path)
-        if kind != "direction":
-            raise ValueError(
-                f"{path} holds a {kind!r}, and this release reads a 'direction'. Upgrade tokmix_lens."
-            )
+        return cls.from_saved(saving.read(path, "direction"), model)
+
+    @classmethod
+    def from_saved(cls, saved: saving.Saved, model: Any = None) -> "Direction":
+        _, fields, tensors = saved
         origin, tokens = fields["origin"] and Origin.from_json(fields["origin"]), fields["tokens"]
         if tokens is not None:
             tokens = pd.DataFrame(tokens).assign(bytes=list(map(bytes.fromhex, tokens["bytes"])))
@@ -243,11 +243,7 @@ class Direction(nn.Module):
         return Direction(self.vector * factor, self.site, origin=self.origin, name=name, tokens=tokens)
 
     def _hook(self, edit: Edit, positions: Positions, site: Site | None, transfer: bool) -> Hook:
-        n_layers = self.origin.n_layers if self.origin and not transfer else None
-        site = self.site if site is None else parse_site(site, n_layers)
-        if site != self.site and not transfer:
-            raise ValueError(f"This direction came from site {self.site!r}, not site {site!r}. {TRANSFER}")
-        return Hook(edit, site, positions, self.origin, transfer)
+        return placed(edit, positions, self.site, self.origin, site, transfer, "direction")
 
 
 def _number(name: str, value: Any) -> Any:

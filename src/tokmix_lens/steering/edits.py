@@ -18,8 +18,7 @@ STEPS_PER_NORM = 16
 
 def axis(vector: Float[Tensor, "d_model"], origin: Origin | None) -> Float[Tensor, "d_model"]:
     """The unit vector that scores a row. It skips the row's mean wherever the model does."""
-    if origin is not None and origin.ignores_mean:
-        vector = vector - vector.mean()
+    vector = vector if origin is None else origin.as_seen(vector)
     return vector / vector.norm()
 
 
@@ -27,15 +26,16 @@ class _AlongVector(Edit):
     """An edit that reads its direction's vector at each pass, so that gradients reach it."""
 
     def __init__(self, direction: Any, verb: str) -> None:
-        self.source, self.verb, self.width = direction, verb, len(direction.vector)
+        self.source = self.direction = direction
+        self.verb, self.width = verb, len(direction.vector)
 
     def repeats(self, other: Edit) -> bool:
         if not isinstance(other, _AlongVector) or other.verb != self.verb or other.source is self.source:
             return False
-        return torch.equal(self.source.vector.cpu(), other.source.vector.cpu())
+        return torch.equal(self.direction.vector.cpu(), other.direction.vector.cpu())
 
     def check_convertible(self, origin: Origin) -> None:
-        normalised = self.source.vector.detach().float().cpu() / torch.tensor(origin.gain)
+        normalised = self.direction.vector.detach().float().cpu() / torch.tensor(origin.gain)
         if origin.norm == "layer" and normalised.mean().abs() > 1e-4 * normalised.std():
             raise ValueError(
                 f"This direction was made at 'final' on {origin.processing} weights, and part of it has no "
@@ -60,7 +60,7 @@ class Steer(_AlongVector):
                     "Use add_hook(hook), or pass units='raw'."
                 )
             length = length * (origin.typical_norm / STEPS_PER_NORM)
-        vector = self.source.vector.to(stream)
+        vector = self.direction.vector.to(stream)
         return vector * (length / vector.norm())
 
     def inspect(self, before: Stream, after: Stream, change: Tensor) -> None:
@@ -88,10 +88,13 @@ class SetComponent(_AlongVector):
         self.target, self.needs_grid = target, isinstance(target, Source) and target.needs_grid
 
     def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Stream:
-        unit = axis(self.source.vector.to(stream), origin)
+        unit = axis(self.direction.vector.to(stream), origin)
         now = (stream * unit).sum(dim=-1)  # A matrix product would drop to half precision under autocast.
-        wanted = self.target.components(unit, now, grid) if isinstance(self.target, Source) else self.target
-        return (wanted - now)[..., None] * unit
+        if not isinstance(self.target, Source):
+            return (self.target - now)[..., None] * unit
+        scores = (self.target.rows * unit.to(self.target.rows.device)).sum(dim=-1).flatten().to(now)
+        number = self.target.line_up(grid).to(now.device)
+        return torch.where(number >= 0, scores[number] - now, 0)[..., None] * unit
 
     def __repr__(self) -> str:
         return f"{self.verb}()"

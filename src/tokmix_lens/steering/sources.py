@@ -1,7 +1,7 @@
 """Line up another run's activations with the pass that is being patched."""
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Int
 from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations, read_rows
@@ -54,29 +54,25 @@ class Source:
             self.lookup = torch.full((int(text.max()) + 1, int(position.max()) + 1), -1)
             self.lookup[text, position] = torch.arange(len(rows))
 
-    def components(
-        self, unit: Float[Tensor, "d_model"], now: Float[Tensor, "batch pos"], grid: Grid | None
-    ) -> Float[Tensor, "..."]:
-        """The source's component for each entry of a pass; `now` for generated tokens that it lacks."""
-        scores = (self.rows * unit.to(self.rows.device)).sum(dim=-1).to(now)
+    def line_up(self, grid: Grid | None) -> Int[Tensor, "..."]:
+        """For each entry of a pass, its row among the source's, flattened; -1 where the source has none."""
+        numbers = torch.arange(self.rows[..., 0].numel()).view(self.rows.shape[:-1])
         if grid is None:
-            return scores[0]
+            return numbers[0]
         if self.lookup is not None:
-            return self._by_token(scores, now, grid, by_row(self.lookup, grid, _WHAT))
-        if scores.ndim == 1:
-            return by_row(scores, grid, _WHAT)[:, None]
-        values, covered = by_column(scores, grid, _WHAT)
-        return torch.where(covered, values, now)
+            return self._by_token(grid, by_row(self.lookup, grid, _WHAT))
+        if numbers.ndim == 1:
+            return by_row(numbers, grid, _WHAT)[:, None]
+        found, covered = by_column(numbers, grid, _WHAT)
+        return torch.where(covered, found, -1)
 
-    def _by_token(
-        self, scores: Tensor, now: Tensor, grid: Grid, lookup: Tensor
-    ) -> Float[Tensor, "batch pos"]:
+    def _by_token(self, grid: Grid, lookup: Tensor) -> Int[Tensor, "batch ..."]:
         grid.require_ends()
         length = ((lookup >= 0) * torch.arange(1, lookup.shape[1] + 1, device=lookup.device)).amax(
             dim=1, keepdim=True
         )
         if self.positions.name == "last":
-            return scores[lookup.gather(1, length - 1)]
+            return lookup.gather(1, length - 1)
         if (unequal := (length != grid.prompt_length)[:, 0]).any():
             i = int(unequal.nonzero()[0])
             raise ValueError(
@@ -90,4 +86,4 @@ class Source:
             raise ValueError(
                 f"{_WHAT} lacks a chosen position. For the first, capture it with include_first=True."
             )
-        return torch.where(in_prompt, scores[found], now)
+        return torch.where(in_prompt, found, -1)

@@ -3,7 +3,7 @@ import torch
 from torch.nn.functional import linear
 
 from tiny import assert_close
-from tokmix_lens.hooks.kernels import OneDnnLinear
+from tokmix_lens.core.kernels import OneDnnLinear
 
 pytestmark = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
 

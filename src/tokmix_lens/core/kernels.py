@@ -1,14 +1,16 @@
-"""Faster linear layers for our own passes on AMD processors.
+"""Faster matrix products on AMD processors.
 
 Torch sends float32 products to MKL, which leaves AVX-512 unused there. oneDNN, which torch also ships,
 uses it and is about twice as fast, at the same precision.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -18,16 +20,19 @@ _SMALLEST_WEIGHT = 2**16
 
 def fast_linear(device: torch.device, n_tokens: int) -> AbstractContextManager[Any]:
     """A context for one pass. It does nothing where it would not help, or where gradients are wanted."""
-    helps = (
-        device.type == "cpu"
-        and n_tokens >= _FEWEST_TOKENS
-        and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AMD" in _cpu_name()
-    )
-    return OneDnnLinear() if helps else nullcontext()
+    helps = device.type == "cpu" and n_tokens >= _FEWEST_TOKENS and not torch.is_grad_enabled()
+    return OneDnnLinear() if helps and _onednn_is_faster() else nullcontext()
+
+
+def product(a: Float[Tensor, "m k"], b: Float[Tensor, "k n"], half: bool = False) -> Float[Tensor, "m n"]:
+    """`a @ b` by the fastest kernel. With `half` the operands are rounded to bfloat16, and the sum is not."""
+    if half and a.is_cuda:
+        return torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
+    if half:
+        a, b = a.bfloat16().float(), b.bfloat16().float()
+    if len(a) >= _FEWEST_TOKENS and _suits(a, b.T, None) and _onednn_is_faster():
+        return _onednn(a, b.T, None)
+    return a @ b
 
 
 class OneDnnLinear(TorchFunctionMode):
@@ -42,14 +47,28 @@ class OneDnnLinear(TorchFunctionMode):
         x, weight, bias = operands
         if not _suits(x, weight, bias):
             return func(*args)
-        if not weight.T.is_contiguous():  # With gaps in the weight, oneDNN is a hundred times slower.
-            weight = weight.contiguous()
-        bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+        return _onednn(x, weight, bias)
 
 
-def _cpu_name() -> str:
-    return torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not weight.T.is_contiguous():  # With gaps in the weight, oneDNN is a hundred times slower.
+        weight = weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")
+
+
+def _onednn_is_faster() -> bool:
+    return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu") and _has_amd_avx512()
+
+
+@functools.cache
+def _has_amd_avx512() -> bool:
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
+    return (
+        "AMD" in name
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

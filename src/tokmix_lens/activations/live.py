@@ -1,0 +1,35 @@
+"""Activations that are computed as they are needed, and never stored."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tokmix_lens.activations.rows import Activations
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.ranks import Ranks
+
+
+class Pending(NamedTuple):
+    """Rows that the model has not computed yet. The ranks that are passed to `run` share the work."""
+
+    size: int
+    run: Callable[[Ranks], Activations]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Live:
+    """What `stream` returns. Iterating runs the model, and gives the corpus as a series of `Activations`."""
+
+    origin: Origin
+    pending: Callable[[], Iterator[Pending]]
+    repeatable: bool
+    """Whether the corpus can be read more than once."""
+
+    def parts(self) -> Iterator[Activations]:
+        """All rows in order, in pieces that each fit in memory."""
+        return (part.run(Ranks()) for part in self.pending())
+
+    __iter__ = parts
+
+    def __repr__(self) -> str:
+        return f"Live({self.origin.model}, site={self.origin.site!r})"

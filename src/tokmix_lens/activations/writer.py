@@ -1,0 +1,123 @@
+"""Fill a store's folder shard by shard, so that a capture can stop anywhere and go on."""
+
+import shutil
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tokmix_lens.activations.rows import Numbers
+from tokmix_lens.activations.shards import PATTERN, Shard, shard_path, write_shard
+from tokmix_lens.activations.store import KIND, column_names
+from tokmix_lens.core import saving
+from tokmix_lens.core.checks import size_text
+from tokmix_lens.core.origin import Origin
+
+_REMEDY = "Choose another folder, or pass overwrite=True to start again."
+_SPARE_BYTES = 2**24
+
+
+def prepare(folder: Path, origin: Origin, witness: Float[Tensor, "n d_model"], overwrite: bool) -> None:
+    """Mark a folder as an unfinished store, or check that the one there was captured in the same way.
+
+    `witness` is the first few rows, just computed. It shows what an origin misses, such as another hook.
+    """
+    saving.check_target(folder, KIND)
+    if (folder / saving.MANIFEST).exists() and not overwrite:
+        _, fields, tensors = saving.read(folder)
+        earlier, stored = Origin.from_json(fields["origin"]), tensors["witness"]
+        earlier.check_place(origin, f"The store in {folder}", _REMEDY)
+        was, now = ({"dtype": o.dtype, "weights": o.processing} | o.tokenisation for o in (earlier, origin))
+        for name in sorted(now.keys() - {"chat"}):  # Whether any text is a chat is known only at the end.
+            if was.get(name) != now[name]:
+                raise FileExistsError(
+                    f"{folder} was captured with {name}={was.get(name)!r}, not {now[name]!r}. {_REMEDY}"
+                )
+        tolerance = 0.05 if origin.dtype.endswith("16") else 1e-3
+        if stored.shape != witness.shape or (stored - witness).norm() > tolerance * witness.norm():
+            raise _other(folder, "texts, weights or hooks")
+    else:
+        # A new name disowns the old shards before they are deleted, should this be killed in between.
+        fields = {"complete": False, "origin": origin.to_json(), "name": uuid.uuid4().hex[:8]}
+        saving.write(folder, saving.Saved(KIND, fields, {"witness": witness}))
+        for path in folder.glob(PATTERN):
+            path.unlink()
+    saving.sweep_drafts(folder)
+
+
+class Writer:
+    """Adds shards to a folder that `prepare` has accepted. Several ranks may each have one."""
+
+    def __init__(self, folder: Path, origin: Origin) -> None:
+        _, fields, self._tensors = saving.read(folder)
+        self.folder, self.origin, self._name = folder, origin, fields["name"]
+        self._finished: list[str] | None = fields["shards"] if fields["complete"] else None
+        self._dtype = getattr(torch, origin.dtype) if origin.dtype.endswith("16") else torch.float32
+
+    def bytes_to_come(self, n_rows: int) -> int:
+        """The disk space that a store of this many rows still needs."""
+        item = 4 if self.origin.tokenisation["pool"] == "mean" else self._dtype.itemsize
+        written = sum(path.stat().st_size for path in self.folder.glob(PATTERN))
+        return max(0, n_rows * (item * self.origin.d_model + 12) - written)
+
+    def has(self, number: int, key: str) -> bool:
+        """Whether this shard is already there. One from other texts is refused."""
+        name = self._name + key
+        if self._finished is not None and self._finished[number : number + 1] != [name]:
+            raise _other(self.folder, "texts")
+        if not shard_path(self.folder, number).exists():
+            return False
+        if Shard(self.folder, number).key != name:
+            raise _other(self.folder, "texts")
+        return True
+
+    def write(self, number: int, key: str, rows: Float[Tensor, "n d_model"], index: pd.DataFrame) -> None:
+        """Add a shard, in the model's own dtype where that loses nothing."""
+        narrow = rows.to(self._dtype)
+        rows = narrow if narrow is rows or torch.equal(narrow.float(), rows) else rows
+        check_disk(self.folder, rows.nbytes)
+        names = column_names(self.origin.tokenisation["pool"])
+        columns = {name: torch.tensor(index[name].to_numpy(), dtype=torch.int32) for name in names}
+        write_shard(self.folder, number, self._name + key, rows, columns)
+
+    def finish(
+        self, keys: list[str], shard_ends: Numbers, text_ends: Numbers, n_truncated: int, **known: dict
+    ) -> None:
+        """Write the manifest that lets the store open. `known` completes the origin."""
+        names = [self._name + key for key in keys]
+        if self._finished not in (None, names) or len(list(self.folder.glob(PATTERN))) > len(keys):
+            raise _other(self.folder, "texts")
+        if lacking := [n for n in range(len(keys)) if not shard_path(self.folder, n).exists()]:
+            raise FileNotFoundError(
+                f"{self.folder} lacks {len(lacking)} of {len(keys)} shards. Give every rank the same folder, "
+                "on a shared file system."
+            )
+        fields = {
+            "complete": True,
+            "origin": replace(self.origin, **known).to_json(),  # type: ignore[arg-type]
+            "name": self._name,
+            "pool": self.origin.tokenisation["pool"],
+            "n_truncated": n_truncated,
+            "shards": names,
+        }
+        tensors = {"shard_ends": torch.tensor(shard_ends), "text_ends": torch.tensor(text_ends)}
+        saving.write(self.folder, saving.Saved(KIND, fields, self._tensors | tensors))
+
+
+def _other(folder: Path, what: str) -> FileExistsError:
+    return FileExistsError(f"{folder} holds a capture from other {what}. {_REMEDY}")
+
+
+def check_disk(folder: Path, needed: int) -> None:
+    """Refuse a job that would fill the disk."""
+    free = shutil.disk_usage(folder).free
+    if needed and needed + _SPARE_BYTES > free:
+        raise OSError(
+            f"The capture needs about {size_text(needed + _SPARE_BYTES)} more in {folder}, and "
+            f"{size_text(free)} is free. Make room and run it again, which keeps the shards already written; "
+            "or set max_tokens=."
+        )

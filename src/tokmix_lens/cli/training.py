@@ -1,0 +1,166 @@
+"""`tokmix-lens capture` and `tokmix-lens train`."""
+
+import ast
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tokmix_lens.cli import options as shared
+
+
+def capture(
+    corpus: Annotated[str, typer.Argument(help="A .txt or .jsonl file with a document on each line.")],
+    out: Annotated[Path, typer.Option(help="The store's folder. A capture that was stopped there goes on.")],
+    model: shared.Model = "gpt2",
+    site: Annotated[
+        list[str] | None, typer.Option(help="Where to read; repeatable.", show_default="final")
+    ] = None,
+    pool: Annotated[
+        str, typer.Option(help="Keep all 'tokens', the 'last' of each text, or their 'mean'.")
+    ] = "tokens",
+    pack: Annotated[
+        str | None, typer.Option(help="'split' long texts, 'join' short ones too, or 'cut'.")
+    ] = None,
+    max_tokens: shared.MaxTokens = None,
+    max_length: shared.MaxLength = None,
+    text: shared.Field = None,
+    hub: shared.Hub = None,
+    encoding: shared.Encoding = "utf-8-sig",
+    dtype: shared.Dtype = "float32",
+    device: shared.Device = None,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Write a corpus's activations to disk."""
+    source = _corpus(corpus, hub, text, encoding)
+
+    import tokmix_lens as tml
+    from tokmix_lens.cli.show import load
+    from tokmix_lens.core import ranks
+
+    sites = [shared.site_of(name) for name in site or ["final"]]
+    stores = tml.capture(
+        load(model, dtype, device),
+        source,
+        sites if len(sites) > 1 else sites[0],
+        pool=pool,
+        to=out,
+        pack=pack,
+        max_tokens=max_tokens,
+        max_length=max_length,
+        text=text,
+        encoding=encoding,
+        overwrite=overwrite,
+    )
+    written: Any = stores.values() if isinstance(stores, dict) else [stores]
+    for store in written if ranks.join().leads else ():
+        print(f"{len(store):,} rows of width {store.shape[1]} from site {store.site}: {store.path}")
+
+
+def _setting(text: str) -> Any:
+    return typer.Option(help=text, show_default=False, rich_help_panel="Settings")
+
+
+def train(
+    source: Annotated[
+        str, typer.Argument(help="A store's folder; or, with --model, a corpus to train on live.")
+    ],
+    out: Annotated[Path, typer.Option(help="The dictionary's folder. A run that was stopped there goes on.")],
+    paper: Annotated[bool, typer.Option("--paper", help="Start from the paper's settings.")] = False,
+    width: Annotated[int | None, _setting("The number of codes (4096).")] = None,
+    norm: Annotated[str | None, _setting("layer (the default), batch, group or dropout.")] = None,
+    surrogate: Annotated[str | None, _setting("softplus (the default), elu, selu or exp.")] = None,
+    alpha: Annotated[float | None, _setting("The weight of the penalty (1e-4).")] = None,
+    steps: Annotated[int | None, _setting("Training steps (2000).")] = None,
+    batch_size: Annotated[int | None, _setting("Rows in a step (4096).")] = None,
+    lr: Annotated[float | None, _setting("The learning rate (2e-3).")] = None,
+    seed: Annotated[int | None, _setting("Fixes the first weights and the order of rows (0).")] = None,
+    setting: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="Any other field of ConCAConfig, such as penalty_rows=None.",
+            rich_help_panel="Settings",
+        ),
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The model to run on a corpus.")] = None,
+    site: Annotated[
+        str | None, typer.Option(help="With --model, where to read.", show_default="final")
+    ] = None,
+    max_tokens: shared.MaxTokens = None,
+    max_length: shared.MaxLength = None,
+    text: shared.Field = None,
+    hub: shared.Hub = None,
+    encoding: shared.Encoding = "utf-8-sig",
+    dtype: shared.Dtype = "float32",
+    device: shared.Device = None,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Train a ConCA dictionary."""
+    import tokmix_lens as tml
+    from tokmix_lens.cli.show import load
+    from tokmix_lens.core import ranks
+
+    named: dict[str, Any] = {
+        "width": width,
+        "norm": norm,
+        "surrogate": surrogate,
+        "alpha": alpha,
+        "steps": steps,
+    }
+    named |= {"batch_size": batch_size, "lr": lr, "seed": seed}
+    given = {name: value for name, value in named.items() if value is not None} | _parsed(setting or [])
+    config = tml.ConCAConfig.paper(**given) if paper else tml.ConCAConfig(**given)
+    reading: dict[str, Any] = {"max_tokens": max_tokens, "max_length": max_length, "text": text}
+    if model is not None:
+        corpus, at = _corpus(source, hub, text, encoding), shared.site_of(site or "final")
+        data = tml.stream(load(model, dtype, device), corpus, at, encoding=encoding, **reading)
+    elif Path(source).is_file() or site or hub or any(reading.values()):
+        raise ValueError(
+            "A corpus and its options need --model. Without it, pass the folder that capture wrote."
+        )
+    elif not isinstance(data := tml.load(source), tml.Activations):
+        raise ValueError(f"{source} holds a {type(data).__name__}. Pass the folder that capture wrote.")
+    conca = tml.train_conca(data, config, to=out, overwrite=overwrite, device=device)
+    if ranks.join().leads:
+        history = conca.history.iloc[
+            sorted({*range(0, len(conca.history), 1 + len(conca.history) // 11), len(conca.history) - 1})
+        ]
+        print("On held-out rows (mse is a row's squared error; fvu, its share of the variance):")
+        print(history.to_string(index=False, float_format="{:.4g}".format))
+        print(f"\n{conca}\nSaved; open it with tokmix_lens.load({str(out)!r}, model=model).")
+    if not conca.finished:
+        raise typer.Exit(130)
+
+
+def _parsed(settings: list[str]) -> dict[str, Any]:
+    from tokmix_lens.conca.config import ConCAConfig
+
+    known, values = [field.name for field in dataclasses.fields(ConCAConfig)], {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        if name.replace("-", "_") not in known:
+            raise ValueError(
+                f"--set wants NAME=VALUE, but got {setting!r}. The names are {', '.join(known)}."
+            )
+        try:
+            values[name.replace("-", "_")] = ast.literal_eval(value.capitalize())
+        except (ValueError, SyntaxError):
+            values[name.replace("-", "_")] = value
+    return values
+
+
+def _corpus(name: str, hub: str | None, text: str | None, encoding: str) -> Any:
+    """The corpus, looked at before the model is loaded so that a mistake costs no wait."""
+    from tokmix_lens.data.corpus import Corpus
+
+    source: Any = Path(name)
+    if hub is not None:
+        import datasets
+
+        subset, _, split = hub.rpartition(":")
+        source = datasets.load_dataset(name, subset or None, split=split, streaming=True)
+    next(iter(Corpus(source, text, encoding)), None)
+    return source

@@ -1,0 +1,1 @@
+"""Concept Component Analysis: the dictionary, its training steps and its trainer."""

@@ -1,0 +1,140 @@
+"""The settings of a ConCA dictionary and of its training."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any
+
+from tokmix_lens.core.checks import check_choice, check_count, is_integer
+
+NORMS = ("layer", "batch", "group", "dropout")
+SURROGATES = ("softplus", "elu", "selu", "exp")
+EPSILON = 1e-5
+"""Added to every variance."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConCAConfig:
+    """Codes are `z = R(W h + b)`, and the loss of a row is `|decode(z) - h|^2 + alpha * sum |g(z)|`."""
+
+    width: int = 4096
+    """The number of codes."""
+    norm: str = "layer"
+    """`R`: `"layer"`, `"batch"`, `"group"` or `"dropout"`."""
+    surrogate: str = "softplus"
+    """`g`: `"softplus"`, `"elu"`, `"selu"`, or the true `"exp"`."""
+    alpha: float = 1e-4
+    """The weight of the penalty. With `standardise` it is against the error in standardised units."""
+    groups: int = 4
+    """For `norm="group"`."""
+    dropout: float = 0.1
+    """For `norm="dropout"`."""
+    affine: bool = True
+    """Give the norm a gain and a shift for each code. Dropout has none."""
+    standardise: bool = True
+    """Train on rows that are centred, and scaled by one number to a mean square of 1."""
+    clip: float | None = None
+    """Clamp the raw training rows to plus or minus this, as the paper does for `"exp"`."""
+    tied: bool = True
+    """Start the encoder as the decoder's transpose."""
+    bias_init: float = 3.0
+    """For an affine LayerNorm or GroupNorm, the spread of the encoder's first bias, which the norm's first
+    gain and shift undo. From 0, the norm hides each row's length, and the error falls slowly."""
+    unit_decoder: bool = False
+    """Keep each code's decoder vector at length 1."""
+    steps: int = 2000
+    batch_size: int = 4096
+    """Rows in a step, over all ranks together."""
+    lr: float = 2e-3
+    """Adam's rate. The decoder's is scaled by `decoder_length`, so that one rate suits every width."""
+    warmup: int = 50
+    """Steps over which the rate rises from zero."""
+    average: bool = True
+    """Return a running average over about the last twentieth of the steps. It removes the noise that a
+    falling rate would, yet a run is as good when stopped early and can be extended."""
+    penalty_rows: int | None = 256
+    """Estimate the penalty, without bias, from this many rows of each batch. None is exact."""
+    step: str = "auto"
+    """`"collapsed"`, `"plain"`, or `"auto"` for the faster. They give the same gradients."""
+    mixed_precision: bool = True
+    """On CUDA, run the large products at reduced precision. Weights and statistics stay in float32."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("norm", self.norm, NORMS)
+        check_choice("surrogate", self.surrogate, SURROGATES)
+        check_choice("step", self.step, ("auto", "collapsed", "plain"))
+        for field in fields(self):
+            object.__setattr__(self, field.name, _checked(field.name, field.type, getattr(self, field.name)))
+        if self.dropout >= 1:
+            raise ValueError(
+                f"dropout is the share of codes dropped, and must be below 1, but is {self.dropout}."
+            )
+        if self.n_groups and (self.width % self.n_groups or self.width < 2 * self.n_groups):
+            raise ValueError(
+                f"width={self.width} does not divide into {self.n_groups} equal groups of at least 2 codes. "
+                "Change width or groups."
+            )
+        if self.norm == "batch" and self.batch_size < 2:
+            raise ValueError("norm='batch' needs a batch_size of at least 2, but it is 1.")
+        if self.norm == "dropout" and self.step == "collapsed":
+            raise ValueError("norm='dropout' has no collapsed step. Leave step='auto'.")
+
+    @classmethod
+    def paper(cls, **changes: Any) -> "ConCAConfig":
+        """The ConCA paper's setting, with the loss in raw units and the exact penalty."""
+        setting = cls(
+            width=32768,
+            alpha=1e-4,
+            standardise=False,
+            bias_init=0.0,
+            unit_decoder=True,
+            steps=20000,
+            batch_size=10000,
+            lr=1e-4,
+            warmup=200,
+            average=False,
+            penalty_rows=None,
+        )
+        return replace(setting, **changes)
+
+    @property
+    def n_groups(self) -> int:
+        """How many sets of codes are normalised within a row."""
+        return {"layer": 1, "group": self.groups}.get(self.norm, 0)
+
+    @property
+    def n_penalised(self) -> int:
+        """The rows of a batch that the penalty is computed on."""
+        return min(self.penalty_rows or self.batch_size, self.batch_size)
+
+    def rate(self, step: int) -> float:
+        """The learning rate at a step, counted from 1."""
+        return self.lr * min(1, step / max(1, self.warmup))
+
+    def decoder_length(self, d_model: int) -> float:
+        """The first length of decoder vectors, at which reconstructions are about as long as their rows."""
+        return 1.0 if self.unit_decoder else min(1.0, d_model / self.width)
+
+
+def _checked(name: str, kind: Any, value: Any) -> Any:
+    """The value as a plain Python one, which JSON can hold."""
+    if kind is str or (value is None and name in ("clip", "penalty_rows")):
+        return value
+    if kind is bool:
+        if value not in (True, False):
+            raise ValueError(f"{name} must be True or False, but is {value!r}.")
+        return bool(value)
+    may_be_zero = name in ("alpha", "dropout", "bias_init", "warmup", "seed")
+    if kind in (int, int | None):
+        return 0 if may_be_zero and is_integer(value) and value == 0 else check_count(name, value)
+    if (
+        not isinstance(value, Real)
+        or not math.isfinite(value)
+        or value < 0
+        or (value == 0 and not may_be_zero)
+    ):
+        raise ValueError(
+            f"{name} must be a finite number {'from' if may_be_zero else 'above'} 0, but is {value!r}."
+        )
+    return float(value)

@@ -1,0 +1,223 @@
+"""A ConCA dictionary, ready for raw activations."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from tokmix_lens.conca.collapsed import tiles
+from tokmix_lens.conca.config import EPSILON, ConCAConfig
+from tokmix_lens.conca.weights import normalise_groups
+from tokmix_lens.core import saving
+from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.kernels import product
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site
+from tokmix_lens.steering.dictionary import Dictionary, Rows
+from tokmix_lens.steering.reach import Readout, RowScales
+
+KIND = "conca"
+QUANTILES = (0.0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1.0)
+_LEVELS = {"off": 0.5, "on": 0.99}
+_WEIGHTS = ("centre", "encoder", "bias", "gain", "shift", "decoder", "offset")
+
+
+class _Collapsed(NamedTuple):
+    """For each group of codes, two small matrices that stand in for all its weights."""
+
+    means: Float[Tensor, "groups d_model+1"]
+    forms: Float[Tensor, "groups d_model+1 d_model+1"]
+    maps: Float[Tensor, "groups d_model+1 d_model"]
+    offset: Float[Tensor, "d_model"]
+
+
+class ConCA(Dictionary):
+    """Codes `gain * R((h - centre) @ encoder.T + bias) + shift`, decoded as `z @ decoder + offset`.
+
+    `train_conca` makes one, and `load` reads one. `R` is LayerNorm or GroupNorm. BatchNorm's statistics and
+    the scaling of the inputs are folded into the weights and Dropout is gone, so a row's codes never depend
+    on its batch or on the module's mode.
+
+    Attributes:
+        config: How it was trained.
+        step: The steps that it has had: `config.steps`, unless the run was stopped.
+        history: The held-out metrics along the way.
+    """
+
+    centre: Float[Tensor, "d_model"]
+    encoder: Float[Tensor, "n_codes d_model"]
+    bias: Float[Tensor, "n_codes"]
+    gain: Float[Tensor, "n_codes"]
+    shift: Float[Tensor, "n_codes"]
+    offset: Float[Tensor, "d_model"]
+    code_quantiles: Float[Tensor, "n_codes levels"]
+
+    def __init__(
+        self,
+        config: ConCAConfig,
+        tensors: dict[str, Tensor],
+        origin: Origin | None,
+        site: Site | None = None,
+        step: int = 0,
+    ) -> None:
+        super().__init__(origin, site)
+        self.config, self.step, self.history = config, step, pd.DataFrame()
+        for name in _WEIGHTS:
+            self.register_parameter(name, nn.Parameter(tensors[name].contiguous(), requires_grad=False))
+        self.register_buffer("code_quantiles", tensors.get("code_quantiles"))
+        self.resumable: dict[str, Any] | None = None
+        self._cache: tuple[Any, list[float], _Collapsed] | None = None
+        self.eval()
+
+    @property
+    def finished(self) -> bool:
+        """Whether training reached `config.steps`."""
+        return self.step >= self.config.steps
+
+    @property
+    def quantiles(self) -> pd.DataFrame:
+        """A row for each code: its quantiles over a sample of the training rows."""
+        return pd.DataFrame(self.code_quantiles.float().cpu().numpy(), columns=QUANTILES).rename_axis("code")
+
+    def level(self, name: str) -> Float[Tensor, "n_codes"]:
+        """`"off"` is a code's median, as most tokens lack any one concept; `"on"`, its 99th percentile."""
+        check_choice("name", name, tuple(_LEVELS))
+        return self.code_quantiles[:, QUANTILES.index(_LEVELS[name])].clone()
+
+    @torch.no_grad()
+    def measure_levels(self, rows: Rows) -> None:
+        """Take the quantiles, and so the levels, from these rows."""
+        rows, found = rows.to(self.decoder) - self.centre, []
+        columns, scales = (
+            rows.T.contiguous(),
+            [self._scales([g]).with_slopes(rows)[0].T for g in range(self.config.n_groups)],
+        )
+        places = np.round(np.array(QUANTILES) * (len(rows) - 1)).astype(int)
+        for tile in tiles(0, self.n_codes, 1024):
+            readout = self.readout(list(range(tile.start, tile.stop)))
+            z = product(readout.weight, columns).add_(readout.bias[:, None])
+            if scales:
+                z /= torch.cat(scales)[torch.arange(tile.start, tile.stop) // self._group_size]
+            ranked = (
+                torch.from_numpy(np.sort(z.numpy())) if z.is_cpu else z.sort().values
+            )  # numpy's is 10x faster.
+            found.append(ranked[:, places] + readout.shift[:, None])
+        self.code_quantiles = torch.cat(found)
+
+    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
+        if codes is not None:
+            return self.readout(codes).read(rows)
+        z = product(rows - self.centre, self.encoder.T) + self.bias
+        z = normalise_groups(z, self.config.n_groups) if self.config.n_groups else z
+        return torch.addcmul(self.shift, z, self.gain)
+
+    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
+        return product(z, self.decoder) + self.offset
+
+    def reconstruct_rows(self, rows: Rows) -> Rows:
+        if self.config.n_groups * self.d_model >= self.n_codes:  # The collapsed form would be the larger one.
+            return super().reconstruct_rows(rows)
+        _, forms, maps, result = self._collapsed()
+        x = pad(rows - self.centre, (0, 1), value=1.0)
+        for group, mapping in enumerate(maps):
+            part = product(x, mapping)
+            if self.config.n_groups:
+                variance = (product(x, forms[group]) * x).sum(dim=1, keepdim=True).clamp(min=0)
+                part = part * (variance + EPSILON).rsqrt()
+            result = result + part
+        return result
+
+    def readout(self, codes: list[int]) -> Readout:
+        gain, weight, bias = self.gain[codes], self.encoder[codes], self.bias[codes]
+        if not self.config.n_groups:
+            return Readout(self.centre, gain[:, None] * weight, gain * bias, self.shift[codes])
+        groups, group = (torch.tensor(codes, device=gain.device) // self._group_size).unique(
+            return_inverse=True
+        )
+        mean = self._collapsed().means[groups][group]
+        weight, bias = weight - mean[:, :-1], bias - mean[:, -1]
+        return Readout(
+            self.centre, gain[:, None] * weight, gain * bias, self.shift[codes], self._scales(groups), group
+        )
+
+    def refresh(self) -> None:
+        if self._cache is not None and self._cache[1] != self._checksums():
+            self._cache = None
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a folder that `load` reads, replacing an earlier dictionary or checkpoint there."""
+        return saving.write(path, self.to_saved())
+
+    def to_saved(self) -> saving.Saved:
+        fields = {
+            "config": asdict(self.config),
+            "origin": self.origin and self.origin.to_json(),
+            "site": self.site,
+            "step": self.step,
+            "history": self.history.to_dict("list"),
+        }
+        tensors = self.state_dict() | {f"run.{name}": t for name, t in (self.resumable or {}).items()}
+        return saving.Saved(KIND, fields, tensors)
+
+    @classmethod
+    def from_saved(cls, saved: saving.Saved) -> "ConCA":
+        _, fields, tensors = saved
+        try:
+            config = ConCAConfig(**fields["config"])
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"This dictionary is of a variant that is not known ({error}) Upgrade tokmix_lens."
+            ) from error
+        origin = fields["origin"] and Origin.from_json(fields["origin"])
+        conca = cls(config, tensors, origin, fields["site"], fields["step"])
+        conca.history = pd.DataFrame(fields["history"])
+        conca.resumable = {
+            n.removeprefix("run."): t for n, t in tensors.items() if n.startswith("run.")
+        } or None
+        return conca
+
+    def extra_repr(self) -> str:
+        steps = f"steps={self.step}" + ("" if self.finished else f" of {self.config.steps}")
+        return (
+            f"{super().extra_repr()}, norm={self.config.norm!r}, surrogate={self.config.surrogate!r}, {steps}"
+        )
+
+    @property
+    def _group_size(self) -> int:
+        return self.n_codes // max(1, self.config.n_groups)
+
+    def _scales(self, groups: Any) -> RowScales:
+        return RowScales(self._collapsed().forms[groups], EPSILON)
+
+    def _collapsed(self) -> _Collapsed:
+        weights = list(self.parameters())
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
+            return self._collapse()
+        stamp = [(w.data_ptr(), w.dtype, w.is_inference() or w._version) for w in weights]
+        if self._cache is None or self._cache[0] != stamp:
+            with torch.inference_mode(False), torch.no_grad():
+                self._cache = stamp, self._checksums(), self._collapse()
+        return self._cache[2]
+
+    def _collapse(self) -> _Collapsed:
+        means, forms, maps = [], [], []
+        for group in tiles(0, self.n_codes, self._group_size):
+            atoms = torch.cat([self.encoder[group], self.bias[group, None]], dim=1)
+            if self.config.n_groups:
+                means.append(atoms.mean(dim=0))
+                atoms = atoms - means[-1]
+                forms.append(product(atoms.T, atoms) / len(atoms))
+            maps.append(product((atoms * self.gain[group, None]).T, self.decoder[group]))
+        a, b = (torch.stack(parts) if parts else self.offset[:0] for parts in (means, forms))
+        return _Collapsed(a, b, torch.stack(maps), self.shift @ self.decoder + self.offset)
+
+    def _checksums(self) -> list[float]:
+        """An edit through `.data` leaves no other trace."""
+        return [float(total) for w in self.parameters() for total in (w.data.sum(), w.data.norm())]

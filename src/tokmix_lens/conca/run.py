@@ -1,0 +1,141 @@
+"""The state of a training run: its weights, its optimiser, and the way back to raw units."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.optim.adam import adam
+
+from tokmix_lens.activations.feed import Feed, Rows
+from tokmix_lens.conca.collapsed import collapsed_step
+from tokmix_lens.conca.config import EPSILON, ConCAConfig
+from tokmix_lens.conca.module import ConCA
+from tokmix_lens.conca.plain import plain_step
+from tokmix_lens.conca.weights import Weights, initial_weights, share_of
+from tokmix_lens.core.kernels import product
+from tokmix_lens.core.ranks import Ranks
+
+_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0.0,
+    "amsgrad": False,
+    "maximize": False,
+}
+
+
+def choose_step(config: ConCAConfig, d_model: int, n_ranks: int = 1) -> Callable[..., Float[Tensor, "2"]]:
+    """The step that `config` names, or the one with less arithmetic."""
+    if config.step != "auto" or config.norm == "dropout":
+        return collapsed_step if config.step == "collapsed" else plain_step
+    # Matrix products, in multiples of d_model multiply-adds. The plain step also pays for its large arrays.
+    rows, penalised, width = config.batch_size / n_ranks, config.n_penalised / n_ranks, config.width
+    plain = rows * width * (5 + 256 / d_model) + (0 if config.n_groups else 2 * width * d_model)
+    collapsed = (5 * width + (4 * config.n_groups or 2) * rows) * d_model + 2 * penalised * width
+    return collapsed_step if collapsed < plain else plain_step
+
+
+class Run:
+    """Trains in standardised units, and gives out dictionaries in raw ones."""
+
+    def __init__(self, config: ConCAConfig, feed: Feed, device: torch.device, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+        self.config, self.origin, self.ranks, self.step = config, feed.origin, ranks, 0
+        sample = self._as_seen(feed.sample.to(device))
+        self.centre, self.scale = sample.mean(dim=0), (sample - sample.mean(dim=0)).square().mean().sqrt()
+        if not 0 < self.scale < torch.inf:
+            raise ValueError(
+                f"The training rows must vary by a finite amount, but their spread is {self.scale:g}. "
+                "Check the data."
+            )
+        if not config.standardise:
+            self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
+        d_model = sample.shape[1]
+        self._moments = None
+        if config.norm == "batch":
+            rows = self._prepared(feed.sample)
+            self._moments = rows.mean(dim=0), rows.T.cov(correction=0).reshape(d_model, d_model)
+        self.weights = Weights(*(weight.to(device) for weight in initial_weights(config, d_model)))
+        self.gradients, self._first, self._second = (
+            Weights(*map(torch.zeros_like, self.weights)) for _ in range(3)
+        )
+        self.step_function = choose_step(config, d_model, ranks.size)
+        self._half = config.mixed_precision and device.type == "cuda"
+        self._average = Weights(*map(Tensor.clone, self.weights)) if config.average else None
+        self._rates = {"encoder": 1.0, "decoder": config.decoder_length(d_model), "offset": 1.0}
+        if config.affine and config.norm != "dropout":
+            self._rates |= {"gain": 1.0, "shift": 1.0}
+
+    def measure(self, rows: Rows) -> tuple[float, float, float]:
+        """Find a whole batch's gradients. Returns its error, its penalty, and a sum that shows overflow."""
+        batch = share_of(self._prepared(rows), self.config, self.ranks, self.step)
+        terms = self.step_function(self.weights, batch, self.config, self.gradients, self._half)
+        self.ranks.add(terms, *self.gradients)
+        error, penalty, total = torch.cat([terms, self.gradients.encoder.sum()[None]]).tolist()
+        return error, penalty, total
+
+    def update(self) -> None:
+        """Take a step along the gradients."""
+        self.step += 1
+        for name, factor in self._rates.items():
+            weight, gradient, first, second = (
+                [getattr(group, name)] for group in (self.weights, self.gradients, self._first, self._second)
+            )
+            count, rate = [weight[0].new_full((), self.step - 1)], factor * self.config.rate(self.step)
+            adam(weight, gradient, first, second, [], count, lr=rate, fused=True, **_ADAM)
+        if self.config.unit_decoder:
+            self.weights.decoder.div_(self.weights.decoder.norm(dim=1, keepdim=True))
+        for average, latest in zip(self._average or (), self.weights, strict=False):
+            average.lerp_(latest, min(1, 20 / self.step))
+
+    def dictionary(self) -> ConCA:
+        """The weights as they are now, for raw rows. It has no levels yet."""
+        encoder, gain, shift, decoder, offset = self._average or self.weights
+        weight, bias = encoder[:, :-1], encoder[:, -1].clone()
+        if self._moments is not None:
+            mean, covariance = self._moments
+            variance = torch.linalg.vecdot(product(weight, covariance), weight)
+            weight = weight * (variance[:, None] + EPSILON).rsqrt()
+            bias = -weight @ mean
+        weight, decoder, offset = weight / self.scale, decoder * self.scale, offset * self.scale + self.centre
+        normal = self.origin.flat_direction() if self.origin else None
+        if self.origin is not None and normal is not None:
+            # Rows are read and written without their flat direction, where weight processing would differ.
+            normal = normal.to(weight)
+            level = normal @ torch.tensor(self.origin.bias).to(weight) if self.origin.site == "final" else 0
+            decoder.addr_(decoder @ normal, normal, alpha=-1)
+            offset += (level - offset @ normal) * normal
+            if self.origin.ignores_mean:
+                weight.addr_(weight @ normal, normal, alpha=-1)
+        tensors = {
+            "centre": self.centre.clone(),
+            "encoder": weight,
+            "bias": bias,
+            "gain": gain.clone(),
+            "shift": shift.clone(),
+            "decoder": decoder,
+            "offset": offset,
+        }
+        return ConCA(self.config, tensors, self.origin, step=self.step)
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that `restore` needs. They are the run's own, not copies."""
+        groups = {"weights": self.weights, "first": self._first, "second": self._second}
+        groups |= {"average": self._average} if self._average else {}
+        named = {f"{kind}.{name}": t for kind, group in groups.items() for name, t in group._asdict().items()}
+        return named | {"centre": self.centre, "scale": self.scale}
+
+    def restore(self, state: dict[str, Tensor], step: int) -> None:
+        """Go on from a checkpoint."""
+        for name, tensor in self.state().items():
+            tensor.copy_(state[name])
+        self.step = step
+
+    def _as_seen(self, rows: Rows) -> Rows:
+        rows = rows if self.config.clip is None else rows.clamp(-self.config.clip, self.config.clip)
+        return rows if self.origin is None else self.origin.as_seen(rows)
+
+    def _prepared(self, rows: Rows) -> Rows:
+        return (self._as_seen(rows.to(self.centre.device)) - self.centre).div_(self.scale)

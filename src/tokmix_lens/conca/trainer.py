@@ -1,0 +1,249 @@
+"""Train a ConCA dictionary."""
+
+import math
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from tqdm.auto import tqdm
+
+from tokmix_lens.activations.feed import Feed, feed_of
+from tokmix_lens.conca import checkpoints
+from tokmix_lens.conca.config import ConCAConfig
+from tokmix_lens.conca.module import KIND, ConCA
+from tokmix_lens.conca.run import Run
+from tokmix_lens.conca.surrogates import penalty
+from tokmix_lens.core import ranks, saving
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.steering.reconstruction import batches_for
+
+_CHECKPOINT_SECONDS = 300
+_DIVERGED = 10
+"""A run has diverged once its held-out error is this many times both its first and the data's variance."""
+
+
+def train_conca(
+    data: Any,
+    config: ConCAConfig | None = None,
+    *,
+    to: str | os.PathLike[str] | None = None,
+    resume: ConCA | None = None,
+    overwrite: bool = False,
+    held_out: Any = None,
+    callback: Callable[[dict[str, float]], Any] | None = None,
+    eval_every: int = 100,
+    checkpoint_every: int | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> ConCA:
+    """Train a dictionary, and return it with its held-out metrics in `.history`.
+
+    Ctrl-C stops the run and returns it as far as it got, with a warning. Under `torchrun` every rank
+    passes the same data and gets the same dictionary.
+
+    Args:
+        data: `Activations` in memory or on disk, a `stream`, a tensor `[n, d_model]`, or any iterable of
+            such tensors.
+        config: By default `ConCAConfig()`.
+        to: A folder for checkpoints and the result. A run that is there goes on, and `steps` may grow.
+        resume: A dictionary from a run that was stopped, to go on from.
+        overwrite: Discard the run in `to`.
+        held_out: Rows for the metrics. By default a twentieth of the data is set aside, up to 8,192 rows.
+        callback: Called with each new row of the history, as a dict; `wandb.log` fits.
+        eval_every: Steps between those rows.
+        checkpoint_every: Steps between checkpoints. By default there is one every five minutes.
+        device: By default CUDA if there is one.
+        progress: Show a bar when the job takes more than a second.
+
+    Raises:
+        FloatingPointError: The run diverged. The last good checkpoint stays in `to`.
+    """
+    config = (resume.config if isinstance(resume, ConCA) else ConCAConfig()) if config is None else config
+    if not isinstance(config, ConCAConfig) or not isinstance(resume, ConCA | None):
+        raise TypeError(
+            f"Wanted config=ConCAConfig(...) and a dictionary for resume=, but got a "
+            f"{type(config).__name__} and a {type(resume).__name__}. To go on from a folder, pass it as to=."
+        )
+    if to is None and (overwrite or checkpoint_every):
+        raise ValueError("overwrite= and checkpoint_every= need a folder. Pass to=, or drop them.")
+    check_count("eval_every", eval_every)
+    if checkpoint_every is not None:
+        check_count("checkpoint_every", checkpoint_every)
+    team, folder = ranks.join(), None if to is None else Path(to).expanduser()
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        place = torch.device(ranks.default_device() if device is None else device)
+        stack.enter_context(torch.autocast(place.type, enabled=False))
+        if folder is not None and team.leads:
+            stack.enter_context(saving.locked(folder, KIND))
+        feed = feed_of(data, held_out, team)
+        job = _Job(Run(config, feed, place, team), feed, folder, callback if team.leads else None)
+        job.start(resume, overwrite)
+        return job.train(eval_every, checkpoint_every, progress and team.leads)
+
+
+class _Job:
+    """The loop around a `Run`: metrics, checkpoints, and the ways in which it can end."""
+
+    def __init__(
+        self, run: Run, feed: Feed, folder: Path | None, callback: Callable[..., Any] | None
+    ) -> None:
+        self.run, self.feed, self.folder, self.callback = run, feed, folder, callback
+        self.history: list[dict[str, float]] = []
+        self.saved_step: int | None = None
+        self._started = self._saved_at = time.monotonic()
+
+    def start(self, earlier: ConCA | None, overwrite: bool) -> None:
+        """Go on from `earlier` or from the folder, or else begin."""
+        run, folder = self.run, self.folder
+        if folder is not None and (folder / saving.MANIFEST).exists() and not overwrite:
+            if earlier is not None:
+                raise FileExistsError(
+                    f"{folder} holds a run, and resume= is another. Drop one, or pass overwrite=True."
+                )
+            earlier = ConCA.from_saved(saving.read(folder, KIND))
+            remedy = "Choose another folder, or pass overwrite=True to start again."
+            checkpoints.resume(run, self.feed, earlier, f"The run in {folder}", remedy)
+            self.saved_step = run.step
+        elif earlier is not None:
+            checkpoints.resume(run, self.feed, earlier, "The dictionary to resume", "Start a new run.")
+        self._check_ranks_agree()
+        if earlier is not None:
+            self.history = earlier.history.to_dict("records")
+            self._started -= self.history[-1]["seconds"]
+        else:
+            self._log()
+        if folder is not None and run.ranks.leads and self.saved_step is None:
+            self._checkpoint()  # So that a folder that can't take one is found out now.
+
+    def train(self, eval_every: int, checkpoint_every: int | None, progress: bool) -> ConCA:
+        run = self.run
+        try:
+            with tqdm(
+                total=run.config.steps,
+                initial=run.step,
+                desc="train",
+                unit="step",
+                delay=1,
+                disable=not progress,
+            ) as bar:
+                self._loop(eval_every, checkpoint_every, bar)
+            cause = "the data ran out and can't be read again"
+        except KeyboardInterrupt:
+            cause = "it was interrupted"
+        except FloatingPointError:
+            raise
+        except Exception:
+            if self.folder is not None:
+                with suppress(Exception):  # The first error is the one to report.
+                    self._checkpoint()
+            raise
+        if self.history[-1]["step"] != run.step:
+            self._log(tell=False)
+        conca = self._checkpoint()
+        if conca.finished:
+            conca.resumable = None
+            run.ranks.wait()
+        else:
+            how = "call train_conca again" if self.folder else "pass it to train_conca as resume="
+            warnings.warn(
+                f"Training stopped at step {run.step} of {run.config.steps}, because {cause}. The dictionary "
+                f"is as far as it got; to go on, {how}.",
+                stacklevel=3,
+            )
+        return conca
+
+    def _loop(self, eval_every: int, checkpoint_every: int | None, bar: Any) -> None:
+        run, config = self.run, self.run.config
+        batches = self.feed.batches(config.batch_size, config.seed, run.step, run.centre.device)
+        while run.step < config.steps and (rows := next(batches, None)) is not None:
+            error, cost, gradient = run.measure(rows)
+            if not math.isfinite(error + cost + gradient):
+                overflow = config.surrogate == "exp" and math.isfinite(error) and not math.isfinite(cost)
+                raise self._diverged(
+                    "exp(z) overflowed" if overflow else "the loss or its gradient is not finite"
+                )
+            with _uninterrupted():
+                run.update()
+            bar.update()
+            if run.step % eval_every == 0 or run.step == config.steps:
+                bar.set_postfix(fvu=self._log()["fvu"], refresh=False)
+            late = time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
+            due = run.step % checkpoint_every == 0 if checkpoint_every else late
+            if due and self.folder is not None and run.ranks.leads and run.step < config.steps:
+                self._checkpoint()
+
+    def _log(self, tell: bool = True) -> dict[str, float]:
+        conca, config, held_out = self.run.dictionary(), self.run.config, self.feed.held_out
+        metrics = self._checked_error(conca)
+        batches = batches_for(conca, held_out, max(64, 2**23 // config.width))
+        cost = sum(penalty(config.surrogate, conca.encode_rows(rows)).sum().item() for rows in batches)
+        row = {"step": conca.step, "rows": conca.step * config.batch_size} | metrics
+        row |= {"penalty": cost / len(held_out), "seconds": time.monotonic() - self._started}
+        self.history.append(row)
+        if tell and self.callback is not None:
+            self.callback(dict(row))
+        return row
+
+    def _checked_error(self, conca: ConCA) -> dict[str, float]:
+        metrics = conca.evaluate(self.feed.held_out)
+        first = self.history[0] if self.history else metrics
+        if not math.isfinite(metrics["mse"]) or (
+            metrics["mse"] > _DIVERGED * first["mse"] and metrics["fvu"] > _DIVERGED
+        ):
+            raise self._diverged(f"the held-out error rose from {first['mse']:.3g} to {metrics['mse']:.3g}")
+        return metrics
+
+    def _checkpoint(self) -> ConCA:
+        conca = checkpoints.snapshot(self.run, self.feed)
+        conca.history = pd.DataFrame(self.history)
+        if self.folder is not None and self.run.ranks.leads:
+            self._checked_error(conca)
+            conca.save(self.folder)
+            self.saved_step, self._saved_at = conca.step, time.monotonic()
+        return conca
+
+    def _diverged(self, cause: str) -> FloatingPointError:
+        config = self.run.config
+        remedy = f"Lower lr from {config.lr:g}" + ("" if config.standardise else ", or set standardise=True")
+        remedy += ", set clip, or use surrogate='softplus'" if config.surrogate == "exp" else ""
+        kept = f" {self.folder} keeps the last good checkpoint, of step {self.saved_step}." * (
+            self.saved_step is not None
+        )
+        return FloatingPointError(f"Training diverged at step {self.run.step}: {cause}. {remedy}.{kept}")
+
+    def _check_ranks_agree(self) -> None:
+        team, device = self.run.ranks, self.run.centre.device
+        mark, step = checkpoints.mark_of(self.feed).to(device), torch.tensor(self.run.step, device=device)
+        team.add(mark, step)
+        if step != self.run.step * team.size or not checkpoints.same_data(self.feed, mark / team.size):
+            raise ValueError(
+                "The ranks have different data or checkpoints. Give every rank the same data, and a to= "
+                "folder that they share: the trainer splits each batch among them."
+            )
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold back Ctrl-C, which would leave some weights a step ahead of the others."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or previous is None:
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *_: held.append(True))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if held:
+        signal.raise_signal(signal.SIGINT)

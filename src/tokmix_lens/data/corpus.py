@@ -1,0 +1,99 @@
+"""Read documents one at a time from a list, a text or JSONL file, or a Hugging Face data set."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tokmix_lens.core.checks import listing
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
+_USUAL_NAMES = ("content", "sentence", "prompt", "statement", "document", "messages", "input_ids", "tokens")
+
+
+class Corpus:
+    """Documents in a fixed order. Nothing is read before it is needed.
+
+    Args:
+        source: A file, or any iterable of texts or of records, as a data set is.
+        text: The field of a record that holds its text.
+        encoding: The file's encoding.
+    """
+
+    def __init__(self, source: os.PathLike[str] | Iterable[Any], text: str | None, encoding: str) -> None:
+        self.source = _checked_file(source) if isinstance(source, os.PathLike) else source
+        self._text, self._encoding = text, encoding
+        self.repeatable = not isinstance(source, Iterator)
+        self.local = isinstance(source, os.PathLike) or hasattr(source, "__len__")
+        """Whether reading it through once is cheap."""
+
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self.source, Path):
+            located = self._lines(self.source)
+        else:
+            located = ((f"Record {number}", item) for number, item in enumerate(self.source))
+        field = None
+        for where, item in located:
+            if isinstance(item, Mapping):
+                field = field if field in item else self._find_field(item, field, where)
+                item = item[field]
+            yield item.tolist() if hasattr(item, "tolist") else item
+
+    def _lines(self, path: Path) -> Iterator[tuple[str, Any]]:
+        is_json = path.suffix.lower() in JSON_SUFFIXES
+        try:
+            with path.open(encoding=self._encoding) as file:
+                for number, line in enumerate(file, 1):
+                    if line.strip():
+                        where = f"{path}, line {number}"
+                        yield where, _parsed(line, where) if is_json else line.rstrip("\n")
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(
+                f"{path} can't be read as {self._encoding.removesuffix('-sig')} text. Save it in UTF-8, or "
+                "name its encoding, such as encoding='cp1252' or encoding='utf-16'."
+            ) from error
+
+    def _find_field(self, record: Mapping[str, Any], earlier: str | None, where: str) -> str:
+        named = earlier or self._text
+        for names in [(named.strip().casefold(),)] if named else [("text",), _USUAL_NAMES]:
+            if found := [name for name in record if str(name).strip().casefold() in names]:
+                break
+        if len(found) != 1:
+            raise ValueError(
+                f"{where} needs one field {f'called {named!r}' if named else 'that holds the text'}, and its "
+                f"fields are {listing(record, 20) or 'none'}. Name the right one with text=."
+            )
+        return found[0]
+
+
+def _checked_file(source: os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if not os.path.isfile(path):
+        raise FileNotFoundError(
+            f"There is no file {str(path)!r:.200}. Pass a corpus file, or a list of texts."
+        )
+    if path.suffix.lower() not in JSON_SUFFIXES + TEXT_SUFFIXES:
+        raise ValueError(
+            f"{path} must be a .jsonl or a .txt file, with one document on each line. For a table, pass its "
+            "text column; for a compressed file, unpack it."
+        )
+    return path
+
+
+def _parsed(line: str, where: str) -> Any:
+    try:
+        item = json.loads(line)
+    except ValueError as error:
+        raise ValueError(f"{where} is not JSON ({error}). Put one whole record on each line.") from error
+    first = item[0] if isinstance(item, list) and item else None
+    if (
+        not isinstance(item, str | dict | list)
+        or isinstance(first, str)
+        or (isinstance(first, dict) and "role" not in first)
+    ):
+        raise ValueError(
+            f"{where} must hold one record, but holds {line.strip()!r:.60}. Put each on its own line."
+        )
+    return item

@@ -1,0 +1,63 @@
+"""Run windows through a model, and keep their rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from tokmix_lens.core.checks import check_finite, check_memory
+from tokmix_lens.core.site import Site
+from tokmix_lens.hooks.batches import batches, read_sites
+from tokmix_lens.hooks.hook import Stream
+from tokmix_lens.hooks.hosts.base import Host
+from tokmix_lens.hooks.windows import Window
+
+
+def collect(
+    host: Host,
+    windows: list[Window],
+    sites: Sequence[Site],
+    pool: str,
+    batch_tokens: int | None,
+    progress: str | None = None,
+) -> dict[Site, Float[Tensor, "n d_model"]]:
+    """The rows at each site, in the order of `index_of`."""
+    sizes = torch.tensor(row_counts(windows, pool))
+    first_row, n = sizes.cumsum(dim=0) - sizes, int(sizes.sum())
+    remedy = "Write them to disk with to=, or capture fewer sites."
+    check_memory(4 * n * host.d_model * len(sites), f"Capturing {n:,} rows", remedy)
+    kept = {site: torch.empty(n, host.d_model, dtype=torch.float32, device="cpu") for site in sites}
+    with torch.no_grad(), host.evaluating():
+        rows = [window.ids for window in windows]
+        for tokens, prompt in batches(host, rows, "right", batch_tokens, progress=progress):
+            assert prompt.rows is not None
+            counted = tokens.mask.bool()
+            positions = np.concatenate([windows[i].position for i in prompt.rows.tolist()])
+            counted[tokens.mask.bool()] = torch.from_numpy(positions >= 0)
+            target = first_row[prompt.rows]
+            if pool == "tokens":
+                target = (target[:, None] + counted.cumsum(dim=1) - 1)[counted]
+
+            def keep(at: Site, stream: Stream, counted: Tensor = counted, target: Tensor = target) -> None:
+                kept[at][target] = _pooled(stream, counted.to(stream.device), pool).cpu()
+
+            read_sites(host, tokens, prompt, sites, keep)
+    for site, tensor in kept.items():
+        check_finite(tensor, f"The activations at site {site!r}")
+    return kept
+
+
+def row_counts(windows: list[Window], pool: str) -> list[int]:
+    """How many rows each window gives."""
+    return [int((window.position >= 0).sum()) if pool == "tokens" else 1 for window in windows]
+
+
+def _pooled(stream: Stream, counted: Bool[Tensor, "batch pos"], pool: str) -> Float[Tensor, "n d_model"]:
+    if pool == "tokens":
+        return stream[counted].float()
+    count = counted.sum(dim=1)
+    if pool == "last":
+        return stream[torch.arange(len(stream)), count - 1].float()
+    return torch.where(counted[..., None], stream, 0).sum(dim=1, dtype=torch.float32) / count[:, None]

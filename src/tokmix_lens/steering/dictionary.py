@@ -1,0 +1,299 @@
+"""A dictionary of codes at one site, and the hooks that it makes."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.core.checks import check_choice, check_memory, is_integer, listing
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.hooks.attach import host_of
+from tokmix_lens.hooks.hook import Hook, placed
+from tokmix_lens.hooks.positions import Positions, PositionsLike
+from tokmix_lens.hooks.slots import bind
+from tokmix_lens.steering.code_edits import SetCodes, Splice, SteerCodes
+from tokmix_lens.steering.code_recording import CodeRecording, record_codes
+from tokmix_lens.steering.contexts import top_contexts
+from tokmix_lens.steering.direction import Direction
+from tokmix_lens.steering.reach import Readout
+from tokmix_lens.steering.reconstruction import reconstruction_error
+from tokmix_lens.steering.sources import Source
+
+Codes = int | Sequence[int] | np.ndarray | Tensor
+Inputs = Activations | Float[Tensor, "*batch d_model"] | np.ndarray
+Rows = Float[Tensor, "n d_model"]
+
+
+class Dictionary(nn.Module):
+    """Encodes the stream at one site as codes, and decodes them linearly. It holds no model.
+
+    `splice` puts the reconstruction in the activation's place. Every other verb keeps the reconstruction
+    error, so an edit that changes no code changes no logit. Verbs take the options of `Direction`'s:
+    `positions`, `include_first`, `site` and `transfer`.
+
+    A subclass gives `decoder`, `encode_rows`, `decode_rows`, `readout` and `level`. The methods that end in
+    `_rows` take two axes, on the dictionary's device, and check nothing.
+    """
+
+    decoder: Float[Tensor, "n_codes d_model"]
+    """A row for each code: what one unit of it adds to the reconstruction."""
+    sparse = False
+    """Whether a code of zero means "off", so that counting the others has a meaning."""
+
+    def __init__(self, origin: Origin | None, site: Site | None = None) -> None:
+        super().__init__()
+        self.origin, self.site = origin, origin.site if origin else site
+
+    @property
+    def n_codes(self) -> int:
+        return self.decoder.shape[0]
+
+    @property
+    def d_model(self) -> int:
+        return self.decoder.shape[1]
+
+    @property
+    def tokenisation(self) -> dict[str, Any]:
+        """How the texts that it was made on were read."""
+        return self.origin.tokenisation if self.origin else {}
+
+    def encode(self, x: Inputs, codes: Codes | None = None) -> Float[Tensor, "*batch n_codes"]:
+        """The codes of raw activations: all of them, or only those listed."""
+        chosen = None if codes is None else list(self.check_codes(codes))
+        rows = self.read(x)
+        n = rows[..., 0].numel()
+        if rows.is_cpu:
+            remedy = "Choose some with codes=, or encode a slice at a time."
+            check_memory(8 * n * len(chosen or self.decoder), f"Encoding {n:,} rows", remedy)
+        return self._on_rows(lambda flat: self.encode_rows(flat, chosen), rows)
+
+    def decode(self, z: Float[Tensor, "*batch n_codes"]) -> Float[Tensor, "*batch d_model"]:
+        """The activations that codes stand for."""
+        return self._on_rows(self.decode_rows, read_rows(z, None, self.n_codes, "The codes"))
+
+    def forward(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
+        """Reconstruct activations: `decode(encode(x))`, by a faster way where there is one."""
+        self.refresh()
+        return self._on_rows(self.reconstruct_rows, self.read(x))
+
+    def evaluate(self, x: Inputs, *, batch_size: int = 4096) -> dict[str, float]:
+        """How well rows are reconstructed.
+
+        Returns `mse`, the squared error of a row in raw units, summed over dimensions, and `fvu`, that
+        error as a share of the rows' variance about their mean.
+        """
+        return reconstruction_error(self, x, batch_size)
+
+    def direction(self, codes: Codes) -> Direction:
+        """A code's decoder vector. For several codes, the sum of theirs at length 1 each."""
+        return self._direction(self.check_codes(codes), None)
+
+    def splice(
+        self,
+        *,
+        positions: PositionsLike = "all",
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
+        """A hook that replaces the stream by its reconstruction."""
+        where = Positions(positions, include_first)
+        return self.hook(Splice(self, "splice", (), where), where, site, transfer)
+
+    def steer(self, codes: Codes, alpha: float | Float[Tensor, ""] = 4.0, **options: Any) -> Hook:
+        """A hook that adds `direction(codes)`. `alpha` and the options are those of `Direction.steer`."""
+        chosen = self.check_codes(codes)
+        hook = self._direction(chosen, options.get("site")).steer(alpha, **options)
+        return replace(hook, edit=SteerCodes(self, chosen, hook.edit))  # type: ignore[arg-type]
+
+    def ablate(self, codes: Codes, **options: Any) -> Hook:
+        """A hook that turns codes off: a clamp to their `level("off")`."""
+        return self._set("ablate", codes, "off", **options)
+
+    def clamp(self, codes: Codes, to: str | float | Sequence[float] | Tensor = "on", **options: Any) -> Hook:
+        """A hook that moves the stream along these codes' vectors until, encoded again, they equal `to`.
+
+        `to` is `"on"`, `"off"`, a number, or a number for each code. A tensor takes gradients.
+        """
+        return self._set("clamp", codes, to, **options)
+
+    def patch(
+        self,
+        codes: Codes | None,
+        source: Activations | Float[Tensor, "*batch d_model"],
+        *,
+        positions: PositionsLike | None = None,
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
+        """A hook that clamps codes to their values in another run. `source` is as in `Direction.patch`.
+
+        With `codes=None` the whole reconstruction is swapped for the source's.
+        """
+        chosen = () if codes is None else self._settable(codes)
+        rows = Source(source, None if transfer else self.origin, self.d_model, positions, include_first)
+        edit = SetCodes(self, "patch", chosen, rows.positions, rows)
+        return self.hook(edit, rows.positions, site, transfer)
+
+    def record(
+        self, model: Any, codes: Codes | None = None, *, grad: bool = False, **options: Any
+    ) -> AbstractContextManager[CodeRecording]:
+        """Record the codes of every pass made inside a `with` block, and change no logit.
+
+        With `grad=True` they stay in the autograd graph, and after a backward pass the recording's `.grad`
+        holds their gradients. The options are `include_first`, `site` and `transfer`.
+        """
+        return record_codes(self, model, () if codes is None else self.check_codes(codes), grad, **options)
+
+    def top_contexts(
+        self,
+        acts: Any,
+        model: Any,
+        codes: Codes | None = None,
+        *,
+        k: int = 10,
+        window: int = 8,
+        progress: bool = True,
+    ) -> pd.DataFrame:
+        """Each code's `k` highest tokens in their texts, from one pass in bounded memory.
+
+        Args:
+            acts: Activations of every token: in memory, on disk or a stream.
+            model: The model, for its tokenizer.
+            codes: By default all.
+            k: Contexts for each code.
+            window: Tokens to show on each side.
+            progress: Show a bar when the job takes more than a second.
+
+        Returns:
+            A row for each context: `code`, `rank`, `value`, `text`, `position`, `before`, `token`, `after`.
+        """
+        self.check(model)
+        chosen = None if codes is None else list(self.check_codes(codes))
+        return top_contexts(self, acts, host_of(model).vocabulary, chosen, k, window, progress)
+
+    def check(self, model: Any) -> None:
+        """Attach `model`, and refuse it if this dictionary does not belong to it."""
+        bind(host_of(model), self.splice(site=0 if self.site is None else None))
+
+    def level(self, name: str) -> Float[Tensor, "n_codes"]:
+        """Each code's value when it is `"on"`, or when it is `"off"`."""
+        raise NotImplementedError
+
+    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
+        raise NotImplementedError
+
+    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
+        raise NotImplementedError
+
+    def reconstruct_rows(self, rows: Rows) -> Rows:
+        return self.decode_rows(self.encode_rows(rows))
+
+    def readout(self, codes: list[int]) -> Readout:
+        """How these codes depend on a row."""
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Drop whatever was derived from weights that have since changed."""
+
+    def reach(
+        self, rows: Rows, codes: list[int], now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
+    ) -> Rows:
+        """What to add to rows to take these codes from `now` to `wanted`."""
+        change, reached = self.readout(codes).reach(rows, self.decoder[codes], wanted - now)
+        if not reached.all():
+            shown = [round(value, 3) for value in wanted[~reached][0].tolist()]
+            raise ValueError(
+                f"No move along the decoder takes codes {listing(codes)} to {listing(shown)}: a norm bounds "
+                "codes, and similar codes can't be set apart. Choose fewer codes or a value nearer "
+                "level('on'), or use steer."
+            )
+        return change
+
+    def read(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
+        """`x` as a tensor in this dictionary's coordinates. Activations from elsewhere are refused."""
+        only_site = isinstance(x, Activations) and self.origin is None and self.site is not None
+        if only_site and x.site != parse_site(self.site, x.origin.n_layers):  # type: ignore[union-attr]
+            raise ValueError(f"{x!r} is not from this dictionary's site, {self.site!r}. Capture there.")
+        return read_rows(x, self.origin, self.d_model, "The activations")
+
+    def check_codes(self, codes: Codes) -> tuple[int, ...]:
+        """One code or several, as distinct numbers."""
+        given = codes.tolist() if hasattr(codes, "tolist") else codes
+        chosen: Any = tuple(given) if isinstance(given, list | tuple | range | set) else (given,)
+        valid = all(is_integer(code) and 0 <= code < self.n_codes for code in chosen)
+        if not chosen or not valid or len(set(chosen)) < len(chosen):
+            raise ValueError(
+                f"codes must be one or more distinct numbers from 0 to {self.n_codes - 1}, but are "
+                f"{codes!r:.80}."
+            )
+        return tuple(map(int, chosen))
+
+    def hook(self, edit: Any, positions: Positions, site: Site | None, transfer: bool) -> Hook:
+        """The hook that makes an edit of this dictionary."""
+        self.refresh()
+        return placed(edit, positions, self._site(site), self.origin, site, transfer, "dictionary")
+
+    def extra_repr(self) -> str:
+        model = f"{self.origin.model}, " if self.origin else ""
+        return f"{model}site={self.site!r}, n_codes={self.n_codes}, d_model={self.d_model}"
+
+    def _direction(self, codes: tuple[int, ...], site: Site | None) -> Direction:
+        vectors = self.decoder.detach()[list(codes)]
+        vector = vectors[0] if len(codes) == 1 else nn.functional.normalize(vectors, dim=1).sum(dim=0)
+        return Direction(vector, self._site(site), origin=self.origin, name=f"code {listing(codes)}")
+
+    def _set(
+        self,
+        verb: str,
+        codes: Codes,
+        to: Any,
+        *,
+        positions: PositionsLike = "all",
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
+        chosen = self._settable(codes)
+        if isinstance(to, str):
+            check_choice("to", to, ("on", "off"))
+            to = self.level(to)[list(chosen)]
+        target = to if isinstance(to, Tensor) else torch.tensor(np.asarray(to, dtype=float))
+        if target.shape not in ((), (1,), (len(chosen),)) or not target.isfinite().all():
+            raise ValueError(
+                f"to must be 'on', 'off', one finite number or {len(chosen)} of them, but is {to!r:.80}."
+            )
+        where = Positions(positions, include_first)
+        return self.hook(SetCodes(self, verb, chosen, where, target), where, site, transfer)
+
+    def _settable(self, codes: Codes) -> tuple[int, ...]:
+        chosen = self.check_codes(codes)
+        if not self.sparse and len(chosen) >= self.d_model:
+            raise ValueError(
+                f"A row of width {self.d_model} can't set {len(chosen)} dense codes apart. Choose fewer; to "
+                "patch them all, pass codes=None."
+            )
+        return chosen
+
+    def _site(self, given: Site | None) -> Site:
+        site = given if self.site is None else self.site
+        if site is None:
+            raise ValueError(
+                "This dictionary was made from a plain tensor, so it knows no site. Pass site= to the verb, "
+                "or set its .site."
+            )
+        return site
+
+    def _on_rows(self, function: Any, x: Tensor) -> Tensor:
+        with torch.autocast(self.decoder.device.type, enabled=False):
+            result = function(x.reshape(-1, x.shape[-1]).to(self.decoder))
+        return result.reshape(*x.shape[:-1], result.shape[-1]).to(x.device)

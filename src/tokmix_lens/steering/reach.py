@@ -1,0 +1,98 @@
+"""Move rows along chosen codes' decoder vectors until those codes, encoded again, are at their targets.
+
+Adding a code's own shortfall times its vector would not do: in a dense, overcomplete dictionary that
+closes only about `d_model / n_codes` of the gap, and it moves the other chosen codes too.
+"""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+Rows = Float[Tensor, "n d_model"]
+Chosen = Float[Tensor, "n k"]
+_MOST_ITERATIONS = 60
+
+
+class RowScales(NamedTuple):
+    """The spread `sqrt(x @ form @ x + epsilon)` by which each group of codes is divided; `x = [row; 1]`."""
+
+    forms: Float[Tensor, "groups d_model+1 d_model+1"]
+    epsilon: float
+
+    def with_slopes(self, rows: Rows) -> tuple[Float[Tensor, "n groups"], Float[Tensor, "n groups d_model"]]:
+        x = pad(rows, (0, 1), value=1.0)
+        formed = torch.einsum("nd,gde->nge", x, self.forms)
+        scales = ((formed * x[:, None]).sum(dim=2).clamp(min=0) + self.epsilon).sqrt()
+        return scales, formed[..., :-1] / scales[..., None]
+
+
+class Readout(NamedTuple):
+    """Some codes as `((row - centre) @ weight.T + bias) / scale + shift`. Without `scales`, it is 1."""
+
+    centre: Float[Tensor, "d_model"]
+    weight: Float[Tensor, "k d_model"]
+    bias: Float[Tensor, "k"]
+    shift: Float[Tensor, "k"]
+    scales: RowScales | None = None
+    group: Int[Tensor, "k"] | None = None
+
+    def read(self, rows: Rows) -> Chosen:
+        rows = rows - self.centre
+        codes = torch.addmm(self.bias, rows, self.weight.T)
+        return (
+            codes / self.scales.with_slopes(rows)[0][:, self.group] if self.scales else codes
+        ) + self.shift
+
+    def reach(
+        self, rows: Rows, vectors: Float[Tensor, "k d_model"], gap: Chosen
+    ) -> tuple[Rows, Bool[Tensor, "n"]]:
+        """The sum of `vectors` that moves each row's codes by `gap`, and the rows for which one exists."""
+        # Row i of `moves` adds 1 to code i's numerator, and nothing to the other chosen codes'.
+        moves = torch.linalg.solve_ex(vectors @ self.weight.T, vectors).result
+        if self.scales is None or self.group is None:
+            change = gap @ moves
+        else:
+            change = _with_rescaling(
+                self.scales, self.group, rows - self.centre, self.read(rows) - self.shift, gap, moves
+            )
+        with torch.no_grad():
+            before = self.read(rows)
+            miss = (self.read(rows + change) - before - gap).abs()
+            sizes = gap.abs() + (before - self.shift).abs() + self.shift.abs()
+            return change, (miss <= 0.01 * (sizes + sizes.mean())).all(dim=1)
+
+
+def _with_rescaling(
+    scales: RowScales,
+    group: Int[Tensor, "k"],
+    rows: Rows,
+    now: Chosen,
+    gap: Chosen,
+    moves: Float[Tensor, "k d_model"],
+) -> Rows:
+    """A move changes the scales, which the numerators must follow. Newton's method finds by how much."""
+    start = scales.with_slopes(rows)[0]
+    fixed = gap * start[:, group] @ moves
+    per_growth = (now + gap)[:, None] * one_hot(group, start.shape[1]).T @ moves
+    identity = torch.eye(start.shape[1], dtype=rows.dtype, device=rows.device)
+
+    def change(growth: Float[Tensor, "n groups"]) -> Rows:
+        return fixed + (growth[..., None] * per_growth).sum(dim=1)
+
+    def newton_step(growth: Float[Tensor, "n groups"]) -> Float[Tensor, "n groups"]:
+        found, slopes = scales.with_slopes(rows + change(growth))
+        return torch.linalg.solve_ex(
+            (identity - slopes @ per_growth.mT).detach(), found - start - growth
+        ).result
+
+    growth = torch.zeros_like(start)
+    with torch.no_grad():
+        for _ in range(_MOST_ITERATIONS):
+            step = newton_step(growth)
+            growth = growth + step
+            if not (step.abs() > 1e-3 * (start + growth).abs()).any():
+                break
+    return change(growth + newton_step(growth))  # The last step carries the solution's gradients.

@@ -1,0 +1,102 @@
+import copy
+
+import pytest
+import torch
+
+import conca_formula
+import tiny
+import tokmix_lens as tml
+from tiny import assert_close, assert_same_weights, settings, trained
+from tokmix_lens.activations.feed import feed_of
+from tokmix_lens.conca.config import NORMS, SURROGATES
+from tokmix_lens.conca.run import Run
+from tokmix_lens.core import saving
+
+ROWS = torch.randn(400, 8, generator=torch.Generator().manual_seed(0)) * 5 + 30
+
+
+@pytest.fixture(params=NORMS)
+def conca(request):
+    return trained(ROWS, settings(norm=request.param, lr=0.02))
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_the_folded_dictionary_gives_the_trained_codes(norm):
+    config, feed = settings(norm=norm, average=False, dropout=0, lr=0.05), feed_of(ROWS)
+    run = Run(config, feed, torch.device("cpu"))
+    for _ in range(9):
+        run.measure(ROWS[:128])
+        run.update()
+    z = conca_formula.codes(run.weights, (feed.sample - run.centre) / run.scale, config, kept=1)
+    assert_close(run.dictionary().encode(feed.sample), z)
+    assert_close(
+        run.dictionary().decode(z), (z @ run.weights.decoder + run.weights.offset) * run.scale + run.centre
+    )
+
+
+def test_a_rows_codes_depend_on_neither_batch_nor_mode(conca):
+    z = conca.encode(ROWS)
+    conca.train()
+    assert_close(conca.encode(ROWS[7]), z[7])
+    assert_close(conca.encode(ROWS.view(20, 20, 8).numpy()), z.view(20, 20, -1))
+    assert_close(conca.encode(ROWS, codes=[99, 3]), z[:, [99, 3]])
+    with torch.autocast("cpu"):
+        assert torch.equal(conca.encode(ROWS), z)
+
+
+def test_the_collapsed_reconstruction_follows_the_weights(conca):
+    for edit in (lambda: None, lambda: conca.gain.mul_(1.1), lambda: conca.decoder.data.neg_(), conca.double):
+        edit()
+        assert_close(conca(ROWS), conca.decode(conca.encode(ROWS)), 1e-3)
+    conca.requires_grad_()
+    fast, plain = (
+        torch.autograd.grad(y.square().sum(), list(conca.parameters()))
+        for y in (conca(ROWS), conca.decode(conca.encode(ROWS)))
+    )
+    torch.testing.assert_close(fast, plain)
+
+
+def test_levels_are_quantiles_of_the_codes(conca):
+    z = conca.encode(feed_of(ROWS).sample)
+    assert ((z < conca.level("off")).float().mean(dim=0) - 0.5).abs().max() < 0.01
+    assert ((z < conca.level("on")).float().mean(dim=0) - 0.99).abs().max() < 0.01
+    assert_close(torch.tensor(conca.quantiles[1.0].to_numpy()), z.amax(dim=0))
+
+
+def test_pitfall_24_predicting_the_mean_explains_nothing():
+    rows = 1000 + torch.randn(500, 8, generator=torch.Generator().manual_seed(1))
+    conca = trained(rows, settings(steps=60, lr=0.01))
+    assert conca.evaluate(rows)["fvu"] < 0.05
+    conca.decoder.zero_()
+    conca.offset.copy_(rows.mean(dim=0))
+    assert conca.evaluate(rows, batch_size=7)["fvu"] == pytest.approx(1, abs=1e-4)
+
+
+def test_pitfall_25_the_error_is_the_same_at_any_batch_size(conca):
+    wanted = (conca.decode(conca.encode(ROWS)) - ROWS).square().sum(dim=1).mean().item()
+    for batch_size in (1, 7, 400):
+        found = conca.evaluate(ROWS, batch_size=batch_size)
+        assert found == pytest.approx(
+            {"mse": wanted, "fvu": wanted / ROWS.var(0, correction=0).sum().item()}, rel=1e-3
+        )
+
+
+@pytest.mark.parametrize("surrogate", SURROGATES)
+@pytest.mark.parametrize("norm", NORMS)
+def test_pitfall_10_every_variant_loads_as_itself(norm, surrogate, tmp_path):
+    conca = tiny.conca(norm=norm, surrogate=surrogate, groups=8, steps=2)
+    loaded = tml.load(conca.save(tmp_path))
+    assert_same_weights(loaded, conca)
+    assert (loaded.config, loaded.origin, loaded.training) == (conca.config, conca.origin, False)
+    assert loaded.history.equals(conca.history)
+    assert torch.equal(copy.deepcopy(loaded).encode(tiny.token_rows()), conca.encode(tiny.token_rows()))
+
+
+def test_pitfall_10_an_unknown_variant_or_another_model_is_refused(plain, tmp_path):
+    saved = tiny.conca().to_saved()
+    assert tml.load(saving.write(tmp_path, saved), model=plain).site == 1
+    with pytest.raises(ValueError, match="another model"):
+        tml.load(tmp_path, model=tiny.build("transformers", seed=1))
+    saved.fields["config"]["norm"] = "rms"
+    with pytest.raises(ValueError, match=r"variant that is not known.*'rms'"):
+        tml.load(saving.write(tmp_path, saved))
