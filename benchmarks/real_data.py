@@ -14,6 +14,10 @@ def read(name):
     return tml.read_labelled(Path(os.environ["TOKMIX_DATA"]) / f"{name}.csv")
 
 
+def corpus():
+    return Path(os.environ["TOKMIX_DATA"]) / "corpus.jsonl"
+
+
 def fit_and_test_rows(model, name, site):
     """`(activations, class numbers)` for 4,000 rows to fit and the next 1,000, with groups kept whole."""
     data = read(name)

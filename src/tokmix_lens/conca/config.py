@@ -49,10 +49,12 @@ class ConCAConfig:
     """Adam's rate. The decoder's is scaled by `decoder_length`, so that one rate suits every width."""
     warmup: int = 50
     """Steps over which the rate rises from zero."""
+    decay: bool = True
+    """Then lower it to a half after 300 steps, a third after 600, and so on. The schedule ignores `steps`, so
+    that a run can be stopped or extended."""
     average: bool = True
-    """Return a running average over about the last twentieth of the steps. It removes the noise that a
-    falling rate would, yet a run is as good when stopped early and can be extended."""
-    penalty_rows: int | None = 256
+    """Return the weights averaged over about the last twentieth of the steps, which removes Adam's noise."""
+    penalty_rows: int | None = 1024
     """Estimate the penalty, without bias, from this many rows of each batch. None is exact."""
     step: str = "auto"
     """`"collapsed"`, `"plain"`, or `"auto"` for the faster. They give the same gradients."""
@@ -93,6 +95,7 @@ class ConCAConfig:
             batch_size=10000,
             lr=1e-4,
             warmup=200,
+            decay=False,
             average=False,
             penalty_rows=None,
         )
@@ -110,7 +113,9 @@ class ConCAConfig:
 
     def rate(self, step: int) -> float:
         """The learning rate at a step, counted from 1."""
-        return self.lr * min(1, step / max(1, self.warmup))
+        if step <= self.warmup:
+            return self.lr * step / self.warmup
+        return self.lr / (1 + (step - self.warmup) / 300) if self.decay else self.lr
 
     def decoder_length(self, d_model: int) -> float:
         """The first length of decoder vectors, at which reconstructions are about as long as their rows."""

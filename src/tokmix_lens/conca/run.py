@@ -27,14 +27,21 @@ _ADAM: dict[str, Any] = {
 }
 
 
-def choose_step(config: ConCAConfig, d_model: int, n_ranks: int = 1) -> Callable[..., Float[Tensor, "2"]]:
-    """The step that `config` names, or the one with less arithmetic."""
+def choose_step(
+    config: ConCAConfig, d_model: int, device: str, n_ranks: int = 1
+) -> Callable[..., Float[Tensor, "2"]]:
+    """The step that `config` names, or the one that should be faster. It is not timed, so runs repeat."""
     if config.step != "auto" or config.norm == "dropout":
         return collapsed_step if config.step == "collapsed" else plain_step
-    # Matrix products, in multiples of d_model multiply-adds. The plain step also pays for its large arrays.
-    rows, penalised, width = config.batch_size / n_ranks, config.n_penalised / n_ranks, config.width
-    plain = rows * width * (5 + 256 / d_model) + (0 if config.n_groups else 2 * width * d_model)
-    collapsed = (5 * width + (4 * config.n_groups or 2) * rows) * d_model + 2 * penalised * width
+    # In multiply-adds, as measured: the elementwise work on one entry, and the launches for one group.
+    sweep, launch = (400, 2e7) if device == "cpu" else (12000, 3e11)
+    rows, penalised = config.batch_size / n_ranks, config.n_penalised / n_ranks
+    width, groups = config.width, max(1, config.n_groups)
+    plain = width * (
+        rows * (5 * d_model + sweep) + sweep * d_model + 3 * d_model**2 * (config.norm == "batch")
+    )
+    collapsed = width * (d_model * (5 * d_model + 2.5 * sweep) + penalised * (2 * d_model + sweep / 3))
+    collapsed += groups * (rows * d_model * (4 * d_model + sweep / 2) + launch) - launch
     return collapsed_step if collapsed < plain else plain_step
 
 
@@ -61,7 +68,7 @@ class Run:
         self.gradients, self._first, self._second = (
             Weights(*map(torch.zeros_like, self.weights)) for _ in range(3)
         )
-        self.step_function = choose_step(config, d_model, ranks.size)
+        self.step_function = choose_step(config, d_model, device.type, ranks.size)
         self._half = config.mixed_precision and device.type == "cuda"
         self._average = Weights(*map(Tensor.clone, self.weights)) if config.average else None
         self._rates = {"encoder": 1.0, "decoder": config.decoder_length(d_model), "offset": 1.0}

@@ -1,7 +1,7 @@
-"""Faster matrix products on AMD processors.
+"""Faster matrix products.
 
-Torch sends float32 products to MKL, which leaves AVX-512 unused there. oneDNN, which torch also ships,
-uses it and is about twice as fast, at the same precision.
+Torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
+ships, uses it and is about twice as fast, at the same precision.
 """
 
 import functools
@@ -25,11 +25,9 @@ def fast_linear(device: torch.device, n_tokens: int) -> AbstractContextManager[A
 
 
 def product(a: Float[Tensor, "m k"], b: Float[Tensor, "k n"], half: bool = False) -> Float[Tensor, "m n"]:
-    """`a @ b` by the fastest kernel. With `half` the operands are rounded to bfloat16, and the sum is not."""
-    if half and a.is_cuda:
-        return torch.mm(a.bfloat16(), b.bfloat16(), out_dtype=torch.float32)
+    """`a @ b` by the fastest kernel. `half`, for CUDA, rounds the operands to bfloat16 but not the sum."""
     if half:
-        a, b = a.bfloat16().float(), b.bfloat16().float()
+        return torch.mm(_aligned(a), _aligned(b), out_dtype=torch.float32)[: len(a), : b.shape[1]]
     if len(a) >= _FEWEST_TOKENS and _suits(a, b.T, None) and _onednn_is_faster():
         return _onednn(a, b.T, None)
     return a @ b
@@ -48,6 +46,18 @@ class OneDnnLinear(TorchFunctionMode):
         if not _suits(x, weight, bias):
             return func(*args)
         return _onednn(x, weight, bias)
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """In bfloat16, padded with zeros to multiples of 8, without which tensor cores run at a fraction."""
+    if matrix.stride(0) < matrix.stride(1):
+        return _aligned(matrix.T).T
+    rows, columns = matrix.shape
+    if rows % 8 == columns % 8 == 0:
+        return matrix.bfloat16()
+    padded = matrix.new_zeros(rows + -rows % 8, columns + -columns % 8, dtype=torch.bfloat16)
+    padded[:rows, :columns] = matrix
+    return padded
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

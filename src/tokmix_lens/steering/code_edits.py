@@ -54,10 +54,10 @@ class CodeEdit(Edit):
 
 
 class Splice(CodeEdit):
-    """Put the reconstruction in the activation's place."""
+    """Put the reconstruction in the activation's place. It is too cheap to pick tokens for first."""
 
-    def change_rows(self, rows: Rows, chosen: Bool[Tensor, "batch pos"], grid: Grid | None) -> Rows:
-        return self.source.reconstruct_rows(rows) - rows
+    def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Stream:
+        return self.source.on_rows(self.source.reconstruct_rows, stream).to(stream.dtype) - stream
 
 
 class SetCodes(CodeEdit):

@@ -1,6 +1,6 @@
 """A dictionary of codes at one site, and the hooks that it makes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -73,16 +73,16 @@ class Dictionary(nn.Module):
         if rows.is_cpu:
             remedy = "Choose some with codes=, or encode a slice at a time."
             check_memory(8 * n * len(chosen or self.decoder), f"Encoding {n:,} rows", remedy)
-        return self._on_rows(lambda flat: self.encode_rows(flat, chosen), rows)
+        return self.on_rows(lambda flat: self.encode_rows(flat, chosen), rows)
 
     def decode(self, z: Float[Tensor, "*batch n_codes"]) -> Float[Tensor, "*batch d_model"]:
         """The activations that codes stand for."""
-        return self._on_rows(self.decode_rows, read_rows(z, None, self.n_codes, "The codes"))
+        return self.on_rows(self.decode_rows, read_rows(z, None, self.n_codes, "The codes"))
 
     def forward(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
         """Reconstruct activations: `decode(encode(x))`, by a faster way where there is one."""
         self.refresh()
-        return self._on_rows(self.reconstruct_rows, self.read(x))
+        return self.on_rows(self.reconstruct_rows, self.read(x))
 
     def evaluate(self, x: Inputs, *, batch_size: int = 4096) -> dict[str, float]:
         """How well rows are reconstructed.
@@ -226,6 +226,12 @@ class Dictionary(nn.Module):
             raise ValueError(f"{x!r} is not from this dictionary's site, {self.site!r}. Capture there.")
         return read_rows(x, self.origin, self.d_model, "The activations")
 
+    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Call one of the `_rows` methods on a tensor with any leading axes, from any device."""
+        with torch.autocast(self.decoder.device.type, enabled=False):
+            result = function(x.reshape(-1, x.shape[-1]).to(self.decoder))
+        return result.reshape(*x.shape[:-1], result.shape[-1]).to(x.device)
+
     def check_codes(self, codes: Codes) -> tuple[int, ...]:
         """One code or several, as distinct numbers."""
         given = codes.tolist() if hasattr(codes, "tolist") else codes
@@ -292,8 +298,3 @@ class Dictionary(nn.Module):
                 "or set its .site."
             )
         return site
-
-    def _on_rows(self, function: Any, x: Tensor) -> Tensor:
-        with torch.autocast(self.decoder.device.type, enabled=False):
-            result = function(x.reshape(-1, x.shape[-1]).to(self.decoder))
-        return result.reshape(*x.shape[:-1], result.shape[-1]).to(x.device)

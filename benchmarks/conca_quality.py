@@ -1,0 +1,81 @@
+"""ConCA on Pythia-70m's final state: what a splice keeps, and the sampled penalty beside the exact one.
+
+Arguments: a folder for the store, which is reused; optionally the model's folder, and the number of seeds.
+"""
+
+import sys
+import time
+from itertools import islice
+
+import pandas as pd
+import torch
+
+import tokmix_lens as tml
+from real_data import corpus
+from tokmix_lens.activations.feed import feed_of
+from tokmix_lens.conca.run import Run
+from tokmix_lens.data.corpus import Corpus
+
+
+def untrained(store, config, device):
+    return Run(config, feed_of(store), device).dictionary()
+
+
+@torch.no_grad()
+def top_token_kept(model, texts, conca):
+    """The share of positions, the first left out, whose likeliest next token survives the splice."""
+    kept = []
+    for text in texts:
+        ids = tml.tokenize(model, text[:500]).ids.to(model.device)
+        clean = model(ids).logits.argmax(dim=2)
+        with tml.hooked(model, conca.splice()):
+            kept += (model(ids).logits.argmax(dim=2) == clean)[0, 1:].tolist()
+    return sum(kept) / len(kept), len(kept)
+
+
+def unseen_texts(store, n):
+    start = store.origin.data["n_texts"]
+    return list(islice(Corpus(corpus(), None, "utf-8"), start, start + n))
+
+
+def sampled_beside_exact(rows, seeds):
+    results = []
+    for affine in (True, False):
+        for name, alpha, n in (("exact", 0.1, None), ("sampled", 0.1, 1024), ("no penalty", 0, 1024)):
+            for seed in range(seeds):
+                config = tml.ConCAConfig(alpha=alpha, penalty_rows=n, affine=affine, seed=seed)
+                history = tml.train_conca(rows, config, eval_every=1000, progress=False).history
+                fall = history.penalty.iloc[0] - history.penalty.iloc[-1]
+                results.append((affine, name, history.mse.iloc[-1], fall))
+    table = pd.DataFrame(results, columns=["affine", "penalty", "mse", "fall"])
+    return table.groupby(["affine", "penalty"]).agg(["mean", "std"])
+
+
+if __name__ == "__main__":
+    folder, name, seeds = [*sys.argv[1:], *["EleutherAI/pythia-70m", 5][len(sys.argv) - 2 :]]
+    model = tml.load_model(name, host="transformers")
+    store = tml.capture(
+        model,
+        corpus(),
+        "final",
+        pool="tokens",
+        to=folder,
+        max_tokens=1_200_000,
+        max_length=256,
+        progress=False,
+    )
+    start, conca = time.perf_counter(), tml.train_conca(store, progress=False)
+    print(f"Trained in {time.perf_counter() - start:.0f} s; fvu {conca.history.fvu.iloc[-1]:.2g}")
+    for label, dictionary in (
+        ("trained", conca),
+        ("untrained", untrained(store, conca.config, model.device)),
+    ):
+        print(
+            label,
+            "keeps {:.2%} of {} top tokens".format(
+                *top_token_kept(model, unseen_texts(store, 100), dictionary)
+            ),
+            flush=True,
+        )
+    if int(seeds):
+        print(sampled_beside_exact(store.tensor.to(model.device), int(seeds)))
