@@ -70,3 +70,18 @@ def test_training(norm, step, tmp_path):
     assert mixed.history.fvu.iloc[-1] < 1.2 * on_cpu.history.fvu.iloc[-1] + 1e-4
     trained(rows, replace(config, steps=70), device="cuda", to=tmp_path)
     tiny.assert_same_weights(trained(rows, config, device="cuda", to=tmp_path), mixed)
+
+
+def test_compare_with_an_sae_trained_there(plain, examples):
+    model, rows = tiny.build("bridge", device="cuda"), tiny.token_rows()
+    named = {"conca": tiny.conca(), "sae": tml.train_sae(rows, width=128, steps=30, batch_size=128, k=8)}
+    options = {"pairs": tml.read_pairs()[:200], "tasks": {"a": examples, "b": (examples[:99], examples[99:])}}
+    found = tml.compare({name: d.cuda() for name, d in named.items()}, model, tiny.corpus(20), **options)
+    assert (
+        not named["sae"]
+        .encode(tml.capture(model, TEXTS, 1, hooks=[named["sae"].ablate(range(9))]))[:, :9]
+        .any()
+    )
+    assert tml.evals.align(*named.values(), rows).correlation.abs().mean() > 0.2
+    wanted = tml.compare({name: d.cpu() for name, d in named.items()}, plain, tiny.corpus(20), **options)
+    assert found.value.tolist() == pytest.approx(wanted.value.tolist(), abs=0.02)

@@ -94,8 +94,12 @@ def config(architecture, **changes):
     return transformers.AutoConfig.for_model(architecture, **CONFIGS[architecture] | ids | changes)
 
 
-@functools.cache
 def checkpoint(architecture, seed=0, changes=()):
+    return _checkpoint(architecture, seed, changes)
+
+
+@functools.cache
+def _checkpoint(architecture, seed, changes):
     # HookedTransformer guesses from a path's name, so the name must not be an architecture's.
     folder = Path(_FOLDER.name) / f"m{len(list(Path(_FOLDER.name).iterdir()))}"
     model = transformers.AutoModelForCausalLM.from_config(config(architecture, **dict(changes)))

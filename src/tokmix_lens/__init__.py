@@ -7,13 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tokmix_lens import evals as evals
     from tokmix_lens.activations.rows import Activations as Activations
     from tokmix_lens.conca.config import ConCAConfig as ConCAConfig
+    from tokmix_lens.conca.controls import controls as controls
     from tokmix_lens.conca.module import ConCA as ConCA
     from tokmix_lens.conca.trainer import train_conca as train_conca
     from tokmix_lens.core.unembedding import Unembedding as Unembedding
     from tokmix_lens.data.examples import sentiment_examples as sentiment_examples
     from tokmix_lens.data.labelled import read_labelled as read_labelled
+    from tokmix_lens.data.pairs import read_pairs as read_pairs
+    from tokmix_lens.data.sae_probes import sae_probes_tasks as sae_probes_tasks
     from tokmix_lens.hooks.attach import active_hooks as active_hooks
     from tokmix_lens.hooks.attach import attach as attach
     from tokmix_lens.hooks.attach import clear_hooks as clear_hooks
@@ -30,8 +34,14 @@ if TYPE_CHECKING:
     from tokmix_lens.loading import load as load
     from tokmix_lens.mixture.find import find_mixture as find_mixture
     from tokmix_lens.mixture.probe import TokenMixtureProbe as TokenMixtureProbe
+    from tokmix_lens.saes.export import to_sae_lens as to_sae_lens
+    from tokmix_lens.saes.importing import from_sae_lens as from_sae_lens
+    from tokmix_lens.saes.training import train_sae as train_sae
     from tokmix_lens.steering.dictionary import Dictionary as Dictionary
     from tokmix_lens.steering.direction import Direction as Direction
+    from tokmix_lens.studies.compare import compare as compare
+    from tokmix_lens.studies.conca_paper import reproduce_conca as reproduce_conca
+    from tokmix_lens.studies.synthetic import synthetic_graph as synthetic_graph
 
 _HOMES = {
     "Activations": "activations.rows",
@@ -46,26 +56,37 @@ _HOMES = {
     "attach": "hooks.attach",
     "capture": "hooks.capture",
     "clear_hooks": "hooks.attach",
+    "compare": "studies.compare",
+    "controls": "conca.controls",
     "find_mixture": "mixture.find",
+    "from_sae_lens": "saes.importing",
     "generate": "hooks.run",
     "hooked": "hooks.attach",
     "load": "loading",
     "load_model": "hooks.pretrained",
     "logits": "hooks.run",
     "read_labelled": "data.labelled",
+    "read_pairs": "data.pairs",
     "record": "hooks.record",
+    "reproduce_conca": "studies.conca_paper",
+    "sae_probes_tasks": "data.sae_probes",
     "sentiment_examples": "data.examples",
     "stream": "hooks.capture",
+    "synthetic_graph": "studies.synthetic",
+    "to_sae_lens": "saes.export",
     "tokenize": "hooks.tokens",
     "train_conca": "conca.trainer",
+    "train_sae": "saes.training",
     "unembedding": "hooks.head",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "evals"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("tokmix-lens")
+    if name == "evals":
+        return import_module(f"{__name__}.evals")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

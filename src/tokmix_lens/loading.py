@@ -17,7 +17,7 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
 
     `model` is attached, and refused if the object does not belong to it. A dictionary moves to its device.
     """
-    saved = saving.read(path, "direction", "conca", "activations")
+    saved = saving.read(path, "direction", "conca", "sae", "activations")
     if saved.kind == "direction":
         return Direction.from_saved(saved, model)
     if saved.kind == "activations":
@@ -25,12 +25,27 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
         if model is not None:
             check_belongs(host_of(model), store.origin, "This store")
         return store
-    conca = ConCA.from_saved(saved)
-    if conca.finished:
-        conca.resumable = None
-    else:
-        warnings.warn(f"{path} is a checkpoint, at step {conca.step} of {conca.config.steps}.", stacklevel=2)
+    dictionary = _conca(saved) if saved.kind == "conca" else _sae(saved)
+    if not dictionary.finished:
+        step = (
+            dictionary.history["step"].iloc[-1]
+            if saved.kind == "sae"
+            else f"{dictionary.step} of {dictionary.config.steps}"
+        )
+        warnings.warn(f"{path} is a checkpoint, at step {step}.", stacklevel=2)
     if model is not None:
-        conca.check(model)
-        conca.to(host_of(model).device)
+        dictionary.check(model)
+        dictionary.to(host_of(model).device)
+    return dictionary
+
+
+def _conca(saved: saving.Saved) -> Any:
+    conca = ConCA.from_saved(saved)
+    conca.resumable = None if conca.finished else conca.resumable
     return conca
+
+
+def _sae(saved: saving.Saved) -> Any:
+    from tokmix_lens.saes.adapter import SAEDictionary  # SAE-Lens takes seconds to import.
+
+    return SAEDictionary.from_saved(saved)

@@ -125,7 +125,8 @@ def test_another_capture_is_not_mixed_in(plain, tmp_path, monkeypatch, finished)
     for options, message in [
         ({"texts": CORPUS[:3] + CORPUS[4:]}, "other texts"),
         ({"texts": CORPUS[1:]}, "other texts"),
-        ({"max_tokens": 250}, "other texts"),
+        ({"max_tokens": 250}, r"other max_tokens \(it had None\)"),
+        ({"texts": CORPUS[:12]}, "other texts"),
         ({"site": 0}, "site 1, not site 0"),
         ({"max_length": 100}, "max_length=128, not 100"),
         ({"hooks": [tiny.direction(plain).steer(1)]}, "weights or hooks"),

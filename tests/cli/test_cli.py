@@ -1,7 +1,9 @@
 import json
 
+import pandas as pd
 import pytest
 
+import lens_saes
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.cli import main
@@ -90,3 +92,57 @@ def test_capture_streams_a_data_set(capsys, tmp_path):
     options = "--model", tiny.checkpoint("gpt2"), "--out", tmp_path / "store", "--max-tokens", 100
     status, out, _ = run(capsys, "capture", tmp_path / "set", "--hub", "train", *options)
     assert (status, "100 rows of width 32 from site final" in out) == (0, True)
+
+
+def test_compare_reads_both_kinds_of_folder(capsys, tmp_path, plain, examples):
+    corpus, out, task = tmp_path / "corpus.txt", tmp_path / "table.csv", tmp_path / "task.csv"
+    corpus.write_text("\n".join(tiny.corpus(9)))
+    examples.to_csv(task)
+    conca, sae = tiny.conca(), lens_saes.sae()
+    conca.save(tmp_path / "=conca")
+    sae.save_model(tmp_path / "theirs")
+    args = (
+        "compare",
+        tmp_path / "=conca",
+        f"sae={tmp_path / 'theirs'}",
+        "--texts",
+        corpus,
+        "--out",
+        out,
+        "--task",
+        task,
+    )
+    args += (
+        "--model",
+        tiny.checkpoint("gpt2"),
+        "--only",
+        "fidelity",
+        "--only",
+        "sparse_probing",
+        "--device",
+        "cpu",
+    )
+    status, printed, _ = run(capsys, *args)
+    assert (status, "worse than" in printed) == (0, True)
+    wanted = tml.compare(
+        {"a": conca, "sae": tml.from_sae_lens(sae)}, plain, corpus, only=["fidelity", "sparse_probing"]
+    )
+    assert pd.read_csv(out).value.tolist() == pytest.approx(wanted.value.tolist(), abs=1e-3)
+    assert pd.read_csv(out).dictionary[0] == "'=conca"
+    assert "--overwrite" in run(capsys, *args)[2]
+
+
+def test_reproduce(capsys, tmp_path):
+    (tmp_path / "corpus.txt").write_text("\n".join(tiny.corpus(210)))
+    args = (
+        "reproduce",
+        "conca",
+        tmp_path / "corpus.txt",
+        "--out",
+        tmp_path / "out",
+        "--model",
+        tiny.checkpoint("gpt2"),
+    )
+    assert run(capsys, *args, "--part", "diagnostics")[0] == 0
+    assert pd.read_csv(tmp_path / "out" / "sufficiency.csv")["item"].nunique() == 23
+    assert "other 'width'" in run(capsys, *args, "--set", "width=8")[2]

@@ -27,10 +27,11 @@ def test_the_folded_dictionary_gives_the_trained_codes(norm):
     for _ in range(9):
         run.measure(ROWS[:128])
         run.update()
-    z = conca_formula.codes(run.weights, (feed.sample - run.centre) / run.scale, config, kept=1)
+    z = conca_formula.codes(run.weights, run.units(feed.sample), config, kept=1)
     assert_close(run.dictionary().encode(feed.sample), z)
     assert_close(
-        run.dictionary().decode(z), (z @ run.weights.decoder + run.weights.offset) * run.scale + run.centre
+        run.dictionary().decode(z),
+        (z @ run.weights.decoder + run.weights.offset) * run.units.scale + run.units.centre,
     )
 
 

@@ -172,6 +172,9 @@ def test_another_run_is_not_continued(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             trained(data, config, to=tmp_path)
+    first.save(tmp_path)
+    with pytest.raises(FileExistsError, match="run's checkpoint"):
+        trained(ROWS, settings(steps=1)).save(tmp_path)
     assert_same_weights(trained(ROWS, to=tmp_path), first)
     with pytest.raises(ValueError, match="no optimiser state"):
         trained(ROWS, settings(steps=30), resume=first)

@@ -97,10 +97,20 @@ def test_pitfall_9_every_verb_acts_alike_on_raw_and_processed_weights(site, arch
             assert_differs(expected, log_probs(raw))
 
 
+def test_at_final_results_come_in_the_coordinates_of_the_activations_given():
+    conca, processed = conca_at("final"), tiny.build("bridge-processed")
+    acts, spliced = (rows(processed, "final", hooks=hooks) for hooks in ([], [conca.splice()]))
+    for found in (conca(acts), conca.decode(conca.encode(acts)), conca.decode(conca.encode(acts) * 1, acts)):
+        assert_close(found, spliced.tensor)
+    for hook in (conca.patch(3, acts.tensor[0]), conca.direction(3).patch(acts.tensor[0])):
+        with pytest.raises(ValueError, match="is a plain tensor"):
+            log_probs(processed, hooks=[hook])
+
+
 def test_verbs_hold_through_the_hosts_own_generate(model):
     conca, ids = conca_at(), torch.tensor([[0, 5, 6, 7]])
-    clean = tiny.own_generate(model, ids, 6)
-    with tml.attach(model).add_hook(conca.clamp(3, 4.0, positions="generated")):
+    clean = tiny.own_generate(tml.attach(model), ids, 6)
+    with model.add_hook(conca.clamp(3, 4.0, positions="generated")):
         with conca.record(model, 3) as seen:
             cached = tiny.own_generate(model, ids, 6)
         assert torch.equal(cached, tiny.own_generate(model, ids, 6, cache=False))
@@ -212,7 +222,7 @@ def test_bad_input(plain, use, message):
 
 def test_top_contexts_equal_a_full_sort(plain, tmp_path):
     conca, texts = conca_at(), [f"{i}: {text}" for i, text in enumerate(tiny.corpus(40))]
-    store = tml.capture(plain, texts, 1, pool="tokens", to=tmp_path, shard_tokens=300)
+    store = tml.capture(plain, texts, 1, pool="tokens", to=tmp_path / "whole", shard_tokens=300)
     values, numbers = conca.encode(store).T.topk(4, dim=1)
     live = tml.stream(plain, texts, 1, memory=20_000)
     for acts in (store, store[::-1], live):
@@ -227,6 +237,12 @@ def test_top_contexts_equal_a_full_sort(plain, tmp_path):
             assert row.before + row.token + row.after == tiny.tokenizer().decode(
                 ids[max(1, row.position - 3) : row.position + 4]
             )
+    cut = tml.capture(plain, texts, 1, pool="tokens", to=tmp_path / "cut", shard_tokens=20, max_length=8)
+    both = conca.top_contexts(cut, plain).merge(
+        conca.top_contexts(cut[:], plain), on=["code", "text", "position"]
+    )
+    assert len(both) > 1200
+    assert ((both.before_x == both.before_y) & (both.after_x == both.after_y)).all()
     chosen = conca.top_contexts(store, plain, CODES, k=1)
     assert (chosen.code.tolist(), chosen.text.tolist()) == (
         CODES,

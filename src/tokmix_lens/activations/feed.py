@@ -17,7 +17,7 @@ from tokmix_lens.activations.rows import Activations, Numbers, read_rows
 from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, pile_rows, serve
 from tokmix_lens.core.checks import check_finite
 from tokmix_lens.core.origin import Origin
-from tokmix_lens.core.ranks import Ranks
+from tokmix_lens.core.ranks import ALONE, Ranks
 
 Rows = Float[Tensor, "n d_model"]
 _WHAT = "The training rows"
@@ -46,10 +46,47 @@ class Feed:
         )
 
 
-def feed_of(data: Any, held_out: Any = None, ranks: Ranks = Ranks(), memory: int = MEMORY) -> Feed:  # noqa: B008
-    """A feed from any kind of data. Without `held_out`, a twentieth is set aside, up to 8,192 rows."""
+class Standardiser:
+    """Rows as a trainer sees them: without what the model ignores, centred, and scaled by one number."""
+
+    def __init__(
+        self, feed: Feed, device: torch.device, standardise: bool = True, clip: float | None = None
+    ) -> None:
+        self._origin, self._clip = feed.origin, clip
+        sample = self._as_seen(feed.sample.to(device))
+        self.centre = sample.mean(dim=0)
+        self.scale = (sample - self.centre).square().mean().sqrt()
+        if not 0 < self.scale < torch.inf:
+            raise ValueError(
+                f"{_WHAT} must vary by a finite amount, but their spread is {self.scale:g}. Check the data."
+            )
+        if not standardise:
+            self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
+
+    def __call__(self, rows: Rows) -> Rows:
+        return (self._as_seen(rows.to(self.centre.device)) - self.centre).div_(self.scale)
+
+    def _as_seen(self, rows: Rows) -> Rows:
+        rows = rows if self._clip is None else rows.clamp(-self._clip, self._clip)
+        return rows if self._origin is None else self._origin.as_seen(rows)
+
+
+def feed_of(
+    data: Any,
+    held_out: Any = None,
+    ranks: Ranks = ALONE,
+    memory: int = MEMORY,
+    device: torch.device | None = None,
+) -> Feed:
+    """A feed from any kind of data. Without `held_out`, a twentieth is set aside, up to 8,192 rows.
+
+    Activations that fill under a third of a GPU `device`'s free memory are moved there once.
+    """
     if isinstance(data, Activations | Tensor | np.ndarray):
-        return _Table(data, held_out).feed(memory)
+        table = _Table(data, held_out)
+        if device is not None and device.type == "cuda":
+            table.move_if_small(device)
+        return table.feed(memory)
     if isinstance(data, Live):
         parts = lambda: ((part.size, partial(part.run, ranks)) for part in data.pending())  # noqa: E731
         return _sequential(parts, data.repeatable, held_out)
@@ -79,6 +116,16 @@ class _Table:
     def read(self, numbers: Numbers) -> tuple[Rows]:
         """Rows by their number among those that are not held out."""
         return (self._take(numbers + np.searchsorted(self._skips, numbers, side="right")),)
+
+    def move_if_small(self, device: torch.device) -> None:
+        if (
+            isinstance(self.data, Activations)
+            and 3 * 4 * len(self.data) * self.width < torch.cuda.mem_get_info(device)[0]
+        ):
+            rows, start = torch.empty(self.data.shape, dtype=torch.float32, device=device), 0
+            for part in self.data.parts():
+                rows[start : start + len(part)], start = part.tensor, start + len(part)
+            self.data = rows
 
     def sample(self) -> Rows:
         chosen = np.random.default_rng(0).choice(self.size, min(self.size, _SAMPLE_ROWS), replace=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.origin import Origin
-from tokmix_lens.core.ranks import Ranks
+from tokmix_lens.core.ranks import ALONE, Ranks
 
 
 class Pending(NamedTuple):
@@ -27,7 +27,7 @@ class Live:
 
     def parts(self) -> Iterator[Activations]:
         """All rows in order, in pieces that each fit in memory."""
-        return (part.run(Ranks()) for part in self.pending())
+        return (part.run(ALONE) for part in self.pending())
 
     __iter__ = parts
 

@@ -4,6 +4,7 @@ import shutil
 import uuid
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -17,17 +18,23 @@ from tokmix_lens.core import saving
 from tokmix_lens.core.checks import size_text
 from tokmix_lens.core.origin import Origin
 
-_REMEDY = "Choose another folder, or pass overwrite=True to start again."
+_REMEDY = "For a new capture, choose another folder or pass overwrite=True."
 _SPARE_BYTES = 2**24
 
 
-def prepare(folder: Path, origin: Origin, witness: Float[Tensor, "n d_model"], overwrite: bool) -> None:
+def prepare(
+    folder: Path,
+    origin: Origin,
+    settings: dict[str, Any],
+    witness: Float[Tensor, "n d_model"],
+    overwrite: bool,
+) -> None:
     """Mark a folder as an unfinished store, or check that the one there was captured in the same way.
 
     `witness` is the first few rows, just computed. It shows what an origin misses, such as another hook.
     """
     saving.check_target(folder, KIND)
-    if (folder / saving.MANIFEST).exists() and not overwrite:
+    if any(folder.glob(PATTERN)) and not overwrite:
         _, fields, tensors = saving.read(folder)
         earlier, stored = Origin.from_json(fields["origin"]), tensors["witness"]
         earlier.check_place(origin, f"The store in {folder}", _REMEDY)
@@ -35,14 +42,20 @@ def prepare(folder: Path, origin: Origin, witness: Float[Tensor, "n d_model"], o
         for name in sorted(now.keys() - {"chat"}):  # Whether any text is a chat is known only at the end.
             if was.get(name) != now[name]:
                 raise FileExistsError(
-                    f"{folder} was captured with {name}={was.get(name)!r}, not {now[name]!r}. {_REMEDY}"
+                    f"{folder} was captured with {name}={was.get(name)!r}, not {now[name]!r}. Repeat that to "
+                    f"go on. {_REMEDY}"
                 )
         tolerance = 0.05 if origin.dtype.endswith("16") else 1e-3
         if stored.shape != witness.shape or (stored - witness).norm() > tolerance * witness.norm():
             raise _other(folder, "texts, weights or hooks")
     else:
         # A new name disowns the old shards before they are deleted, should this be killed in between.
-        fields = {"complete": False, "origin": origin.to_json(), "name": uuid.uuid4().hex[:8]}
+        fields = {
+            "complete": False,
+            "origin": origin.to_json(),
+            "name": uuid.uuid4().hex[:8],
+            "settings": settings,
+        }
         saving.write(folder, saving.Saved(KIND, fields, {"witness": witness}))
         for path in folder.glob(PATTERN):
             path.unlink()
@@ -52,9 +65,14 @@ def prepare(folder: Path, origin: Origin, witness: Float[Tensor, "n d_model"], o
 class Writer:
     """Adds shards to a folder that `prepare` has accepted. Several ranks may each have one."""
 
-    def __init__(self, folder: Path, origin: Origin) -> None:
+    def __init__(self, folder: Path, origin: Origin, settings: dict[str, Any]) -> None:
         _, fields, self._tensors = saving.read(folder)
         self.folder, self.origin, self._name = folder, origin, fields["name"]
+        self._settings = settings
+        changed = [
+            f"{name} (it had {was})" for name, was in fields["settings"].items() if was != settings[name]
+        ]
+        self._cause = " and ".join(changed) or "texts"
         self._finished: list[str] | None = fields["shards"] if fields["complete"] else None
         self._dtype = getattr(torch, origin.dtype) if origin.dtype.endswith("16") else torch.float32
 
@@ -68,11 +86,11 @@ class Writer:
         """Whether this shard is already there. One from other texts is refused."""
         name = self._name + key
         if self._finished is not None and self._finished[number : number + 1] != [name]:
-            raise _other(self.folder, "texts")
+            raise _other(self.folder, self._cause)
         if not shard_path(self.folder, number).exists():
             return False
         if Shard(self.folder, number).key != name:
-            raise _other(self.folder, "texts")
+            raise _other(self.folder, self._cause)
         return True
 
     def write(self, number: int, key: str, rows: Float[Tensor, "n d_model"], index: pd.DataFrame) -> None:
@@ -90,7 +108,7 @@ class Writer:
         """Write the manifest that lets the store open. `known` completes the origin."""
         names = [self._name + key for key in keys]
         if self._finished not in (None, names) or len(list(self.folder.glob(PATTERN))) > len(keys):
-            raise _other(self.folder, "texts")
+            raise _other(self.folder, self._cause)
         if lacking := [n for n in range(len(keys)) if not shard_path(self.folder, n).exists()]:
             raise FileNotFoundError(
                 f"{self.folder} lacks {len(lacking)} of {len(keys)} shards. Give every rank the same folder, "
@@ -100,6 +118,7 @@ class Writer:
             "complete": True,
             "origin": replace(self.origin, **known).to_json(),  # type: ignore[arg-type]
             "name": self._name,
+            "settings": self._settings,
             "pool": self.origin.tokenisation["pool"],
             "n_truncated": n_truncated,
             "shards": names,

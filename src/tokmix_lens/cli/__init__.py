@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tokmix_lens.cli import options as shared
-from tokmix_lens.cli import training
+from tokmix_lens.cli import studies, training
 
 app = typer.Typer(
     help="Find concepts in a language model, as readable tokens or as a dictionary, and steer with them.",
@@ -64,6 +64,8 @@ def probe(
 
 app.command()(training.capture)
 app.command()(training.train)
+app.command()(studies.compare)
+app.add_typer(studies.reproduce, name="reproduce")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -72,6 +74,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         try:
             app(argv, prog_name="tokmix-lens")
+        except SystemExit as stop:
+            if stop.code == 130:
+                print(
+                    "Stopped. A capture, a training or a reproduction goes on if run again.", file=sys.stderr
+                )
+            raise
         except (ValueError, OSError, MemoryError, FloatingPointError) as error:
             message = " ".join(str(error).split()).replace("overwrite=True", "--overwrite")
             names = r"\b(text|label|group|encoding|max_tokens|max_length|pack)="

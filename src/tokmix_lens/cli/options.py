@@ -1,7 +1,10 @@
 """Options that several commands share. Nothing here imports torch, so `--help` is quick."""
 
+import ast
+import dataclasses
 import re
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -24,3 +27,33 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier
 def site_of(name: str) -> int | str:
     """A site as typed: a block's number, or a name."""
     return int(name) if re.fullmatch(r"-?\d+", name) else name
+
+
+def parsed_settings(settings: list[str], kind: Any) -> dict[str, Any]:
+    """The values of `--set NAME=VALUE`, for fields of this dataclass."""
+    known, values = [field.name for field in dataclasses.fields(kind)], {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        if name.replace("-", "_") not in known:
+            raise ValueError(
+                f"--set wants NAME=VALUE, but got {setting!r}. The names are {', '.join(known)}."
+            )
+        try:
+            values[name.replace("-", "_")] = ast.literal_eval(value.capitalize())
+        except (ValueError, SyntaxError):
+            values[name.replace("-", "_")] = value
+    return values
+
+
+def corpus_of(name: str, hub: str | None, text: str | None, encoding: str) -> Any:
+    """The corpus, looked at before the model is loaded so that a mistake costs no wait."""
+    from tokmix_lens.data.corpus import Corpus
+
+    source: Any = Path(name)
+    if hub is not None:
+        import datasets
+
+        subset, _, split = hub.rpartition(":")
+        source = datasets.load_dataset(name, subset or None, split=split, streaming=True)
+    next(iter(Corpus(source, text, encoding)), None)
+    return source

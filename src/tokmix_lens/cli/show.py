@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import pandas as pd
 import torch
 
 from tokmix_lens.core.checks import check_choice
@@ -51,3 +52,13 @@ def show_steering(
         print(f"  {prompt}")
         for alpha, continuations in texts.items():
             print(f"    alpha {alpha:>2}: {json.dumps(continuations[i], ensure_ascii=False)}")
+
+
+def show_comparison(table: pd.DataFrame) -> None:
+    """A block for each metric: each dictionary's value and interval, and how it stands to the controls."""
+    width = max(map(len, table["dictionary"]))
+    for metric, rows in table.groupby("metric", sort=False):
+        print(f"\n{metric} ({rows['unit'].iloc[0]}; 95% interval, n={rows['n'].iloc[0]})")
+        for row in rows.fillna({"verdict": ""}).itertuples():
+            interval = f"({row.low:.4g} to {row.high:.4g})"
+            print(f"  {row.dictionary:<{width}} {row.value:>10.4g}  {interval:<26} {row.verdict}".rstrip())

@@ -1,7 +1,5 @@
 """`tokmix-lens capture` and `tokmix-lens train`."""
 
-import ast
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,7 +31,7 @@ def capture(
     overwrite: shared.Overwrite = False,
 ) -> None:
     """Write a corpus's activations to disk."""
-    source = _corpus(corpus, hub, text, encoding)
+    source = shared.corpus_of(corpus, hub, text, encoding)
 
     import tokmix_lens as tml
     from tokmix_lens.cli.show import load
@@ -111,15 +109,22 @@ def train(
         "steps": steps,
     }
     named |= {"batch_size": batch_size, "lr": lr, "seed": seed}
-    given = {name: value for name, value in named.items() if value is not None} | _parsed(setting or [])
+    given = {name: value for name, value in named.items() if value is not None} | shared.parsed_settings(
+        setting or [], tml.ConCAConfig
+    )
     config = tml.ConCAConfig.paper(**given) if paper else tml.ConCAConfig(**given)
     reading: dict[str, Any] = {"max_tokens": max_tokens, "max_length": max_length, "text": text}
+    if model is not None and Path(source).is_dir() and not hub:
+        raise ValueError(
+            f"{source} is a folder, and --model is for a corpus. To train on a store, drop --model."
+        )
     if model is not None:
-        corpus, at = _corpus(source, hub, text, encoding), shared.site_of(site or "final")
+        corpus, at = shared.corpus_of(source, hub, text, encoding), shared.site_of(site or "final")
         data = tml.stream(load(model, dtype, device), corpus, at, encoding=encoding, **reading)
     elif Path(source).is_file() or site or hub or any(reading.values()):
         raise ValueError(
-            "A corpus and its options need --model. Without it, pass the folder that capture wrote."
+            "A corpus and its options need --model. A store is given by its folder alone, such as acts or "
+            "acts/site-3."
         )
     elif not isinstance(data := tml.load(source), tml.Activations):
         raise ValueError(f"{source} holds a {type(data).__name__}. Pass the folder that capture wrote.")
@@ -133,34 +138,3 @@ def train(
         print(f"\n{conca}\nSaved; open it with tokmix_lens.load({str(out)!r}, model=model).")
     if not conca.finished:
         raise typer.Exit(130)
-
-
-def _parsed(settings: list[str]) -> dict[str, Any]:
-    from tokmix_lens.conca.config import ConCAConfig
-
-    known, values = [field.name for field in dataclasses.fields(ConCAConfig)], {}
-    for setting in settings:
-        name, _, value = setting.partition("=")
-        if name.replace("-", "_") not in known:
-            raise ValueError(
-                f"--set wants NAME=VALUE, but got {setting!r}. The names are {', '.join(known)}."
-            )
-        try:
-            values[name.replace("-", "_")] = ast.literal_eval(value.capitalize())
-        except (ValueError, SyntaxError):
-            values[name.replace("-", "_")] = value
-    return values
-
-
-def _corpus(name: str, hub: str | None, text: str | None, encoding: str) -> Any:
-    """The corpus, looked at before the model is loaded so that a mistake costs no wait."""
-    from tokmix_lens.data.corpus import Corpus
-
-    source: Any = Path(name)
-    if hub is not None:
-        import datasets
-
-        subset, _, split = hub.rpartition(":")
-        source = datasets.load_dataset(name, subset or None, split=split, streaming=True)
-    next(iter(Corpus(source, text, encoding)), None)
-    return source

@@ -44,7 +44,8 @@ def resume(run: Run, feed: Feed, earlier: ConCA, where: str, remedy: str) -> Non
         raise ValueError(f"{where} was trained with {'; '.join(changed)}. {remedy}")
     if earlier.resumable is None:
         raise ValueError(
-            f"{where} is finished, and has no optimiser state: only a to= folder keeps that. {remedy}"
+            f"{where} is finished, and has no optimiser state. If it was trained with to=, pass that folder "
+            "as to= to go on; otherwise start a new run."
         )
     hashes = {origin and origin.data.get("sha256") for origin in (earlier.origin, feed.origin)}
     if len(hashes) > 1 or not same_data(feed, earlier.resumable["data"]):

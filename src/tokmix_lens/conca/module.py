@@ -17,7 +17,7 @@ from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.weights import normalise_groups
 from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice
-from tokmix_lens.core.kernels import product
+from tokmix_lens.core.kernels import product, sorted_rows
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
 from tokmix_lens.steering.dictionary import Dictionary, Rows
@@ -25,7 +25,7 @@ from tokmix_lens.steering.reach import Readout, RowScales
 
 KIND = "conca"
 QUANTILES = (0.0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1.0)
-_LEVELS = {"off": 0.5, "on": 0.99}
+LEVELS = {"off": 0.5, "on": 0.99}
 _WEIGHTS = ("centre", "encoder", "bias", "gain", "shift", "decoder", "offset")
 
 
@@ -69,6 +69,7 @@ class ConCA(Dictionary):
     ) -> None:
         super().__init__(origin, site)
         self.config, self.step, self.history = config, step, pd.DataFrame()
+        self.n_groups = max(1, config.n_groups)
         for name in _WEIGHTS:
             self.register_parameter(name, nn.Parameter(tensors[name].contiguous(), requires_grad=False))
         self.register_buffer("code_quantiles", tensors.get("code_quantiles"))
@@ -88,8 +89,8 @@ class ConCA(Dictionary):
 
     def level(self, name: str) -> Float[Tensor, "n_codes"]:
         """`"off"` is a code's median, as most tokens lack any one concept; `"on"`, its 99th percentile."""
-        check_choice("name", name, tuple(_LEVELS))
-        return self.code_quantiles[:, QUANTILES.index(_LEVELS[name])].clone()
+        check_choice("name", name, tuple(LEVELS))
+        return self.code_quantiles[:, QUANTILES.index(LEVELS[name])].clone()
 
     @torch.no_grad()
     def measure_levels(self, rows: Rows) -> None:
@@ -105,18 +106,14 @@ class ConCA(Dictionary):
             z = product(readout.weight, columns).add_(readout.bias[:, None])
             if scales:
                 z /= torch.cat(scales)[torch.arange(tile.start, tile.stop) // self._group_size]
-            ranked = (
-                torch.from_numpy(np.sort(z.numpy())) if z.is_cpu else z.sort().values
-            )  # numpy's is 10x faster.
-            found.append(ranked[:, places] + readout.shift[:, None])
+            found.append(sorted_rows(z)[:, places] + readout.shift[:, None])
         self.code_quantiles = torch.cat(found)
 
     def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
         if codes is not None:
             return self.readout(codes).read(rows)
         z = product(rows - self.centre, self.encoder.T) + self.bias
-        z = normalise_groups(z, self.config.n_groups) if self.config.n_groups else z
-        return torch.addcmul(self.shift, z, self.gain)
+        return torch.addcmul(self.shift, normalise_groups(z, self.config.n_groups), self.gain)
 
     def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
         return product(z, self.decoder) + self.offset
@@ -152,8 +149,14 @@ class ConCA(Dictionary):
             self._cache = None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write a folder that `load` reads, replacing an earlier dictionary or checkpoint there."""
-        return saving.write(path, self.to_saved())
+        """Write a folder that `load` reads. It replaces an earlier save, but not another run's checkpoint."""
+        saved, folder = self.to_saved(), Path(path).expanduser()
+        if self.resumable is None and (saving.manifest_of(folder).get("fields") or {}).get("resumable"):
+            run = saving.read(folder, KIND).tensors
+            if not all(torch.equal(run[name], tensor.cpu()) for name, tensor in saved.tensors.items()):
+                raise FileExistsError(f"{folder} holds a training run's checkpoint. Save to another folder.")
+            saved = saving.Saved(KIND, saved.fields | {"resumable": True}, run)
+        return saving.write(folder, saved)
 
     def to_saved(self) -> saving.Saved:
         fields = {
@@ -161,6 +164,7 @@ class ConCA(Dictionary):
             "origin": self.origin and self.origin.to_json(),
             "site": self.site,
             "step": self.step,
+            "resumable": self.resumable is not None,
             "history": self.history.to_dict("list"),
         }
         tensors = self.state_dict() | {f"run.{name}": t for name, t in (self.resumable or {}).items()}
@@ -191,7 +195,7 @@ class ConCA(Dictionary):
 
     @property
     def _group_size(self) -> int:
-        return self.n_codes // max(1, self.config.n_groups)
+        return self.n_codes // self.n_groups
 
     def _scales(self, groups: Any) -> RowScales:
         return RowScales(self._collapsed().forms[groups], EPSILON)

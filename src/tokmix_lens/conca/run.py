@@ -8,14 +8,14 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.optim.adam import adam
 
-from tokmix_lens.activations.feed import Feed, Rows
+from tokmix_lens.activations.feed import Feed, Rows, Standardiser
 from tokmix_lens.conca.collapsed import collapsed_step
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.plain import plain_step
 from tokmix_lens.conca.weights import Weights, initial_weights, share_of
 from tokmix_lens.core.kernels import product
-from tokmix_lens.core.ranks import Ranks
+from tokmix_lens.core.ranks import ALONE, Ranks
 
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,
@@ -48,21 +48,13 @@ def choose_step(
 class Run:
     """Trains in standardised units, and gives out dictionaries in raw ones."""
 
-    def __init__(self, config: ConCAConfig, feed: Feed, device: torch.device, ranks: Ranks = Ranks()) -> None:  # noqa: B008
+    def __init__(self, config: ConCAConfig, feed: Feed, device: torch.device, ranks: Ranks = ALONE) -> None:
         self.config, self.origin, self.ranks, self.step = config, feed.origin, ranks, 0
-        sample = self._as_seen(feed.sample.to(device))
-        self.centre, self.scale = sample.mean(dim=0), (sample - sample.mean(dim=0)).square().mean().sqrt()
-        if not 0 < self.scale < torch.inf:
-            raise ValueError(
-                f"The training rows must vary by a finite amount, but their spread is {self.scale:g}. "
-                "Check the data."
-            )
-        if not config.standardise:
-            self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
-        d_model = sample.shape[1]
+        self.units, self.device = Standardiser(feed, device, config.standardise, config.clip), device
+        d_model = feed.sample.shape[1]
         self._moments = None
         if config.norm == "batch":
-            rows = self._prepared(feed.sample)
+            rows = self.units(feed.sample)
             self._moments = rows.mean(dim=0), rows.T.cov(correction=0).reshape(d_model, d_model)
         self.weights = Weights(*(weight.to(device) for weight in initial_weights(config, d_model)))
         self.gradients, self._first, self._second = (
@@ -77,7 +69,7 @@ class Run:
 
     def measure(self, rows: Rows) -> tuple[float, float, float]:
         """Find a whole batch's gradients. Returns its error, its penalty, and a sum that shows overflow."""
-        batch = share_of(self._prepared(rows), self.config, self.ranks, self.step)
+        batch = share_of(self.units(rows), self.config, self.ranks, self.step)
         terms = self.step_function(self.weights, batch, self.config, self.gradients, self._half)
         self.ranks.add(terms, *self.gradients)
         error, penalty, total = torch.cat([terms, self.gradients.encoder.sum()[None]]).tolist()
@@ -106,7 +98,11 @@ class Run:
             variance = torch.linalg.vecdot(product(weight, covariance), weight)
             weight = weight * (variance[:, None] + EPSILON).rsqrt()
             bias = -weight @ mean
-        weight, decoder, offset = weight / self.scale, decoder * self.scale, offset * self.scale + self.centre
+        weight, decoder, offset = (
+            weight / self.units.scale,
+            decoder * self.units.scale,
+            offset * self.units.scale + self.units.centre,
+        )
         normal = self.origin.flat_direction() if self.origin else None
         if self.origin is not None and normal is not None:
             # Rows are read and written without their flat direction, where weight processing would differ.
@@ -117,7 +113,7 @@ class Run:
             if self.origin.ignores_mean:
                 weight.addr_(weight @ normal, normal, alpha=-1)
         tensors = {
-            "centre": self.centre.clone(),
+            "centre": self.units.centre.clone(),
             "encoder": weight,
             "bias": bias,
             "gain": gain.clone(),
@@ -132,17 +128,10 @@ class Run:
         groups = {"weights": self.weights, "first": self._first, "second": self._second}
         groups |= {"average": self._average} if self._average else {}
         named = {f"{kind}.{name}": t for kind, group in groups.items() for name, t in group._asdict().items()}
-        return named | {"centre": self.centre, "scale": self.scale}
+        return named | {"centre": self.units.centre, "scale": self.units.scale}
 
     def restore(self, state: dict[str, Tensor], step: int) -> None:
         """Go on from a checkpoint."""
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
         self.step = step
-
-    def _as_seen(self, rows: Rows) -> Rows:
-        rows = rows if self.config.clip is None else rows.clamp(-self.config.clip, self.config.clip)
-        return rows if self.origin is None else self.origin.as_seen(rows)
-
-    def _prepared(self, rows: Rows) -> Rows:
-        return (self._as_seen(rows.to(self.centre.device)) - self.centre).div_(self.scale)

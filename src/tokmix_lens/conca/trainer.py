@@ -85,7 +85,7 @@ def train_conca(
         stack.enter_context(torch.autocast(place.type, enabled=False))
         if folder is not None and team.leads:
             stack.enter_context(saving.locked(folder, KIND))
-        feed = feed_of(data, held_out, team)
+        feed = feed_of(data, held_out, team, device=place)
         job = _Job(Run(config, feed, place, team), feed, folder, callback if team.leads else None)
         job.start(resume, overwrite)
         return job.train(eval_every, checkpoint_every, progress and team.leads)
@@ -154,7 +154,7 @@ class _Job:
             conca.resumable = None
             run.ranks.wait()
         else:
-            how = "call train_conca again" if self.folder else "pass it to train_conca as resume="
+            how = "run it again" if self.folder else "pass it to train_conca as resume="
             warnings.warn(
                 f"Training stopped at step {run.step} of {run.config.steps}, because {cause}. The dictionary "
                 f"is as far as it got; to go on, {how}.",
@@ -164,7 +164,7 @@ class _Job:
 
     def _loop(self, eval_every: int, checkpoint_every: int | None, bar: Any) -> None:
         run, config = self.run, self.run.config
-        batches = self.feed.batches(config.batch_size, config.seed, run.step, run.centre.device)
+        batches = self.feed.batches(config.batch_size, config.seed, run.step, run.device)
         while run.step < config.steps and (rows := next(batches, None)) is not None:
             error, cost, gradient = run.measure(rows)
             if not math.isfinite(error + cost + gradient):
@@ -222,7 +222,7 @@ class _Job:
         return FloatingPointError(f"Training diverged at step {self.run.step}: {cause}. {remedy}.{kept}")
 
     def _check_ranks_agree(self) -> None:
-        team, device = self.run.ranks, self.run.centre.device
+        team, device = self.run.ranks, self.run.device
         mark, step = checkpoints.mark_of(self.feed).to(device), torch.tensor(self.run.step, device=device)
         team.add(mark, step)
         if step != self.run.step * team.size or not checkpoints.same_data(self.feed, mark / team.size):

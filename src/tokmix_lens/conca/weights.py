@@ -73,6 +73,8 @@ def share_of(rows: Float[Tensor, "batch d_model"], config: ConCAConfig, ranks: R
 def normalise_groups(
     codes: Float[Tensor, "*batch n_codes"], n_groups: int
 ) -> Float[Tensor, "*batch n_codes"]:
-    """LayerNorm within each of `n_groups` runs of codes."""
+    """LayerNorm within each of `n_groups` runs of codes. With none, the codes stay as they are."""
+    if not n_groups:
+        return codes
     grouped = codes.unflatten(-1, (n_groups, -1))
     return torch.nn.functional.layer_norm(grouped, grouped.shape[-1:], eps=EPSILON).flatten(-2)

@@ -37,6 +37,8 @@ class Origin:
     gain: tuple[float, ...] = field(default=(), repr=False)
     """With `bias`, the final norm's affine map. Kept at the site `"final"` only."""
     bias: tuple[float, ...] = field(default=(), repr=False)
+    centred: bool = False
+    """Whether weight processing has removed each row's mean at the site."""
     basis: str | None = None
     """For a token mixture, the basis of its atoms."""
     tokenisation: dict[str, Any] = field(default_factory=dict)

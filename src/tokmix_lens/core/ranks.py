@@ -31,16 +31,19 @@ class Ranks(NamedTuple):
         self.add(torch.zeros(1, device=default_device()))
 
 
+ALONE = Ranks()
+
+
 def join() -> Ranks:
     """Join the job that `torchrun` started, unless the user's script already has."""
     if not dist.is_available():
-        return Ranks()
+        return ALONE
     if not dist.is_initialized() and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         if torch.cuda.is_available():
             torch.cuda.set_device(default_device())
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return Ranks(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Ranks()
+    return Ranks(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else ALONE
 
 
 def default_device() -> torch.device:

@@ -114,13 +114,17 @@ def sweep_drafts(folder: Path) -> None:
             entry.unlink()
 
 
+def manifest_of(folder: Path) -> dict[str, Any]:
+    """A folder's manifest, unchecked; empty if it has none that can be read."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / MANIFEST).read_bytes()))
+    return {}
+
+
 def check_target(folder: Path, kind: str) -> None:
     """Refuse a path that holds anything but an earlier save of this kind."""
     if (folder / MANIFEST).is_file():
-        found = kind
-        with suppress(ValueError, KeyError, TypeError):  # A damaged save may be replaced.
-            found = json.loads((folder / MANIFEST).read_bytes())["kind"]
-        if found != kind:
+        if (found := manifest_of(folder).get("kind", kind)) != kind:  # A damaged save may be replaced.
             raise FileExistsError(
                 f"{folder} holds saved {found!r}, not {kind!r}. Choose a new or empty folder."
             )

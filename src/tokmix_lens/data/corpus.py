@@ -1,8 +1,10 @@
 """Read documents one at a time from a list, a text or JSONL file, or a Hugging Face data set."""
 
+import copy
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ class Corpus:
 
     def __init__(self, source: os.PathLike[str] | Iterable[Any], text: str | None, encoding: str) -> None:
         self.source = _checked_file(source) if isinstance(source, os.PathLike) else source
-        self._text, self._encoding = text, encoding
+        self._text, self._encoding, self._skip = text, encoding, 0
         self.repeatable = not isinstance(source, Iterator)
         self.local = isinstance(source, os.PathLike) or hasattr(source, "__len__")
         """Whether reading it through once is cheap."""
@@ -35,11 +37,17 @@ class Corpus:
         else:
             located = ((f"Record {number}", item) for number, item in enumerate(self.source))
         field = None
-        for where, item in located:
+        for where, item in islice(located, self._skip, None):
             if isinstance(item, Mapping):
                 field = field if field in item else self._find_field(item, field, where)
                 item = item[field]
             yield item.tolist() if hasattr(item, "tolist") else item
+
+    def after(self, n: int) -> "Corpus":
+        """Without the first `n` documents."""
+        rest = copy.copy(self)
+        rest._skip += n
+        return rest
 
     def _lines(self, path: Path) -> Iterator[tuple[str, Any]]:
         is_json = path.suffix.lower() in JSON_SUFFIXES

@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -49,16 +49,37 @@ def read_labelled(
         group: The group column, unless it is called group.
         encoding: The file's encoding.
     """
-    path = Path(path).expanduser()
-    try:
-        content = path.read_text(encoding=encoding)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"{path} can't be read as {encoding.removesuffix('-sig')} text. Save it as CSV in UTF-8, or name "
-            "its encoding, such as encoding='cp1252' or encoding='utf-16'."
-        ) from error
     given = {"text": text, "label": label, "group": group}
     names = {role: (name.strip().casefold(),) if name else _USUAL_NAMES[role] for role, name in given.items()}
+    return _read_table(Path(path).expanduser(), names, given, encoding, _check_labels)
+
+
+def read_columns(path: Path, columns: tuple[str, ...], encoding: str) -> pd.DataFrame:
+    """Read columns with fixed names from a delimited file, by `read_labelled`'s rules."""
+    return _read_table(
+        path, {name: (name,) for name in columns}, {name: name for name in columns}, encoding, None
+    )
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """A file's content, or an error that names `encoding=`."""
+    try:
+        return path.read_text(encoding=encoding)
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(
+            f"{path} can't be read as {encoding.removesuffix('-sig')} text. Save it in UTF-8, or name "
+            "its encoding, such as encoding='cp1252' or encoding='utf-16'."
+        ) from error
+
+
+def _read_table(
+    path: Path,
+    names: dict[str, tuple[str, ...]],
+    given: Mapping[str, str | None],
+    encoding: str,
+    check: Callable[..., None] | None,
+) -> pd.DataFrame:
+    content = read_text(path, encoding)
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     lines = io.StringIO(content).readlines()
     separator, start = _find_header(path, lines, names)
@@ -79,12 +100,16 @@ def read_labelled(
     table = pd.DataFrame(
         {role: [(r.cells + [""] * width)[i] for r in records] for role, i in columns.items() if i is not None}
     )
-    _check_values(path, table, header, columns, [record.line for record in records], separator)
+    numbers = [record.line for record in records]
+    _check_filled(path, table, header, columns, numbers)
+    if check is not None:
+        check(path, table, numbers, separator)
     return table
 
 
 def _find_header(path: Path, lines: list[str], names: dict[str, tuple[str, ...]]) -> tuple[str, int]:
-    """The separator, and the first line that names both a text and a label column."""
+    """The separator, and the first line that names every column but the optional group."""
+    needed = [role for role in names if role != "group"]
     widest: list[str] = []
     filled = ((i, line) for i, line in enumerate(lines) if line.strip(_SEPARATORS + " \n"))
     for place, (start, line) in enumerate(islice(filled, _HEADER_WITHIN)):
@@ -92,14 +117,15 @@ def _find_header(path: Path, lines: list[str], names: dict[str, tuple[str, ...]]
             cells = [
                 cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             ]
-            if all(any(cell.casefold() in names[role] for cell in cells) for role in ("text", "label")):
+            if all(any(cell.casefold() in names[role] for cell in cells) for role in needed):
                 return separator, start
             if sum(map(bool, cells)) > len(widest) and (len(widest) < 2 or place == 0):
                 widest = [cell[:30] for cell in cells if cell]
+    wanted = " and ".join(f"a {role} column ({' or '.join(names[role])})" for role in needed)
+    remedy = "Name them with text= and label=" if "text" in names else "Rename them"
     raise ValueError(
-        f"{path} needs a header with a text column ({' or '.join(names['text'])}) and a label column "
-        f"({' or '.join(names['label'])}), but its columns look like: {listing(widest, 20) or 'none'}. "
-        "Name them with text= and label=, or add a header."
+        f"{path} needs a header with {wanted}, but its columns look like: {listing(widest, 20) or 'none'}. "
+        f"{remedy}, or add a header."
     )
 
 
@@ -149,38 +175,40 @@ def _column(path: Path, header: list[str], role: str, names: tuple[str, ...], re
     if len(found) > 1 or (required and not found):
         raise ValueError(
             f"{path} has {len(found)} columns that could be the {role}, and one is wanted. Its columns are "
-            f"{listing(header, 20)}. Choose with {role}=."
+            f"{listing(header, 20)}. "
+            + (f"Choose with {role}=." if role in _USUAL_NAMES else "Rename the others.")
         )
     return found[0] if found else None
 
 
-def _check_values(
-    path: Path,
-    table: pd.DataFrame,
-    header: _Record,
-    columns: dict[str, int | None],
-    lines: list[int],
-    separator: str,
-) -> None:
-    def lines_of(chosen: pd.Series) -> str:
-        return listing(line for line, hit in zip(lines, chosen, strict=True) if hit)
+def _lines_of(lines: list[int], chosen: pd.Series) -> str:
+    return listing(line for line, hit in zip(lines, chosen, strict=True) if hit)
 
+
+def _check_filled(
+    path: Path, table: pd.DataFrame, header: _Record, columns: dict[str, int | None], lines: list[int]
+) -> None:
     for role in table:
         if (empty := table[role] == "").any():
             raise ValueError(
-                f"{path}: every row needs a {role}, but it is missing on lines {lines_of(empty)}. "
+                f"{path}: every row needs a {role}, but it is missing on lines {_lines_of(lines, empty)}. "
                 "Fill those in, or delete them."
             )
     titles = [header.cells[i].casefold() for i in columns.values() if i is not None]
     if (repeated := (table.map(lambda cell: cell.lstrip("\ufeff").casefold()) == titles).all(axis=1)).any():
-        raise ValueError(f"{path}: the header is repeated on lines {lines_of(repeated)}. Delete those lines.")
+        raise ValueError(
+            f"{path}: the header is repeated on lines {_lines_of(lines, repeated)}. Delete those lines."
+        )
+
+
+def _check_labels(path: Path, table: pd.DataFrame, lines: list[int], separator: str) -> None:
     labels = table["label"]
     meaning = labels.str.casefold().str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
     if (respelt := labels.groupby(meaning).transform("nunique") > 1).any():
         spellings = labels[meaning == meaning[respelt].iloc[0]].value_counts().index
         raise ValueError(
             f"{path}: the labels {listing(spellings)} differ only in letter case or decimals (see lines "
-            f"{lines_of(labels == spellings[-1])}). Spell each class one way."
+            f"{_lines_of(lines, labels == spellings[-1])}). Spell each class one way."
         )
 
     counts = labels.map(labels.value_counts())
@@ -194,4 +222,4 @@ def _check_values(
         (swallowed, "have a quoted text that seems to hold further rows. Check the quotes"),
     ):
         if doubtful.any():
-            warnings.warn(f"{path}: lines {lines_of(doubtful)} {doubt}.", stacklevel=3)
+            warnings.warn(f"{path}: lines {_lines_of(lines, doubtful)} {doubt}.", stacklevel=4)

@@ -110,6 +110,28 @@ def read_sites(
         )
 
 
+def head_inputs(host: Host, tokens: Tokens, prompt: Prompt) -> Float[Tensor, "batch pos d_head"]:
+    """What the head would be given at every position. It is not run."""
+    seen = []
+
+    def stop(stream: Stream) -> None:
+        seen.append(stream)
+        raise _Done
+
+    with host.tap_head(stop), suppress(_Done):
+        run_pass(host, tokens, prompt)
+    return seen[0]
+
+
+def apply_head(host: Host, rows: Float[Tensor, "n d_head"]) -> Float[Tensor, "n vocab"]:
+    """The logits for some of `head_inputs`, in float32.
+
+    They take a one-token pass's place at the head, so the model applies its own bias, scaling and capping.
+    """
+    with host.tap_head(lambda _: rows[None]), fast_linear(host.device, len(rows)):
+        return run_pass(host, pad([[0]], "right"), Prompt(1))[0].float()
+
+
 def last_logits(
     host: Host, tokens: Tokens, prompt: Prompt, cache: Any = None
 ) -> Float[Tensor, "batch vocab"]:

@@ -87,7 +87,7 @@ def capture(  # type: ignore[misc]
     if to is None and (overwrite or shard_tokens):
         raise ValueError("overwrite= and shard_tokens= are for a capture to disk. Pass to=, or drop them.")
     host = host_of(model)
-    site, bos, max_length = _defaults(host, like, site, bos, max_length)
+    site, bos, max_length = reading_like(host, like, site, bos, max_length)
     if pack is None:
         pack = "split" if pool == "tokens" and (to is not None or like is not None) else "cut"
     reading = Reading(pool, chat, bos, max_length, include_first, pack, max_tokens)
@@ -127,7 +127,7 @@ def stream(
     The other options are those of `capture`.
     """
     host = host_of(model)
-    site, bos, max_length = _defaults(host, like, site, bos, max_length)
+    site, bos, max_length = reading_like(host, like, site, bos, max_length)
     at = parse_site(site, host.n_layers)
     reading = Reading("tokens", chat, bos, max_length, False, pack, max_tokens)
     windows = Windows(host, open_corpus(host, texts, text, encoding, True), reading)
@@ -165,7 +165,7 @@ def parse_sites(host: Host, site: Any) -> dict[Site, Site]:
     return {name: parse_site(name, host.n_layers) for name in names}
 
 
-def _defaults(
+def reading_like(
     host: Host, like: Any, site: Any, bos: bool | None, max_length: int | None
 ) -> tuple[Any, bool, int | None]:
     """The site, `bos` and `max_length`: as given, or else as `like` was made."""
@@ -176,11 +176,15 @@ def _defaults(
         site = like.site if site is None else site
         if like.origin is not None:
             check_belongs(host, like.origin, "like")
+        elif like.site is not None:
+            like.check(host.model)
         settings = like.tokenisation
     if site is None:
         raise ValueError("Say where to capture: pass site=, such as site=7 or site='final', or like=.")
     bos = settings.get("bos", True) if bos is None else bos
-    return site, bos, settings.get("max_length") if max_length is None else max_length
+    if max_length is None and settings.get("max_length"):
+        max_length = min(settings["max_length"], host.n_ctx or settings["max_length"])
+    return site, bos, max_length
 
 
 def _origins(windows: Windows, sites: list[Site]) -> dict[Site, Origin]:

@@ -38,6 +38,9 @@ class Edit:
         """Whether `other` is this verb from an equal copy of this source."""
         return False
 
+    def check_target(self, target: Origin) -> None:
+        """Refuse a model for a reason that comparing origins does not show."""
+
     def check_convertible(self, origin: Origin) -> None:
         """Refuse if the edit would not act the same once the final norm is folded or unfolded."""
 
@@ -79,6 +82,8 @@ class Hook:
 
     def bind(self, target: Origin) -> "BoundHook":
         """Fit this hook to a model's site, or refuse with the cause."""
+        if not self.transfer:
+            self.edit.check_target(target)
         if self.origin is not None and not self.transfer:
             self.origin.check_place(target, "This hook", TRANSFER)
             conversion = self.origin.conversion_from(target)

@@ -86,6 +86,7 @@ def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
             origin = replace(
                 origin,
                 typical_norm=float(text.norm(dim=1).quantile(0.5)),
+                centred=origin.ignores_mean and _is_centred(streams[site][0]),
                 stream_fingerprint=sketch(torch.nn.functional.normalize(marks, dim=1), 1),
             )
             if site == "final" and norm is not None:
@@ -100,6 +101,10 @@ def check_belongs(host: Host, origin: Origin, what: str) -> None:
     if origin.site is not None and origin.n_layers == host.n_layers:
         here = site_origins(host, [origin.site])[origin.site]
     origin.check_model(here, what, "Pass the model that it was made on.")
+
+
+def _is_centred(rows: Float[Tensor, "pos d_model"]) -> bool:
+    return bool((rows.mean(dim=1) / rows.std(dim=1)).abs().median() < 1e-3)
 
 
 def _stamp(weight: Tensor) -> tuple[Any, ...]:

@@ -44,6 +44,7 @@ class _Slot:
         self.host, self.site = host, site
         self.stack: list[Handle] = []
         self.handle = host.tap(site, self)
+        self.guard = host.guard(site, self.handle)
         host.enlist(site, self.handle, permanent)
 
     def __call__(self, stream: Stream) -> Stream:
@@ -122,7 +123,8 @@ def tidy(host: Host) -> bool:
     for key, slot in list(host.slots.items()):
         if not slot.stack or not is_registered(slot.handle):
             slot.stack.clear()
-            slot.handle.remove()
+            for handle in filter(None, (slot.handle, slot.guard)):
+                handle.remove()
             host.delist(slot.site, slot.handle)
             del host.slots[key]
     host.readers = list(filter(is_registered, host.readers))

@@ -42,6 +42,7 @@ def capture_to(
             min(_SHARD_TOKENS, max(1, fitting)) if windows.reading.pool == "tokens" else _SHARD_TOKENS
         )
     check_count("shard_tokens", shard_tokens)
+    settings = {"max_tokens": windows.reading.max_tokens, "shard_tokens": shard_tokens}
     expected = windows.estimate_rows()
     groups = windows.groups(shard_tokens)
     first = next(groups)
@@ -50,9 +51,9 @@ def capture_to(
             witness = collect(windows.host, first[:1], list(folders), windows.reading.pool, batch_tokens)
             for site, folder in folders.items():
                 stack.enter_context(saving.locked(folder, KIND))
-                prepare(folder, origins[site], witness[site][-16:], overwrite)
+                prepare(folder, origins[site], settings, witness[site][-16:], overwrite)
         team.wait()
-        writers = {site: Writer(folder, origins[site]) for site, folder in folders.items()}
+        writers = {site: Writer(folder, origins[site], settings) for site, folder in folders.items()}
         if team.leads:
             needed = sum(writer.bytes_to_come(expected or 0) for writer in writers.values())
             check_disk(next(iter(folders.values())), needed)

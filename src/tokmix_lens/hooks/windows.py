@@ -64,6 +64,8 @@ class Reading:
 
 def open_corpus(host: Host, texts: Texts, text: str | None, encoding: str, wants_file: bool) -> Corpus:
     """Any form of `texts`. A lone string is a file's name if `wants_file`, and else a text."""
+    if isinstance(texts, Corpus):
+        return texts
     if isinstance(texts, str) and wants_file:
         texts = Path(texts)
     if (

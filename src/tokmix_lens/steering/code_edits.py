@@ -41,6 +41,9 @@ class CodeEdit(Edit):
     def repeats(self, other: Edit) -> bool:
         return _repeats(self, other)
 
+    def check_target(self, target: Origin) -> None:
+        self.source.check_origin(target)
+
     def check_convertible(self, origin: Origin) -> None:
         normal, decoder = origin.flat_direction(), self.source.decoder.detach().cpu().float()
         if normal is not None and (decoder @ normal).norm() > 1e-4 * decoder.norm():
@@ -74,6 +77,11 @@ class SetCodes(CodeEdit):
         super().__init__(dictionary, verb, codes, positions)
         self.target, self.needs_grid = target, isinstance(target, Source) and target.needs_grid
 
+    def check_convertible(self, origin: Origin) -> None:
+        super().check_convertible(origin)
+        if isinstance(self.target, Source):
+            self.target.check_convertible()
+
     def change_rows(self, rows: Rows, chosen: Bool[Tensor, "batch pos"], grid: Grid | None) -> Rows:
         dictionary, codes = self.source, list(self.codes) or None
         now = dictionary.encode_rows(rows, codes)
@@ -85,7 +93,7 @@ class SetCodes(CodeEdit):
         else:
             wanted = self.target.to(now).expand_as(now)
         if codes is None:  # Codes that all come from one row need no help to be reached.
-            return (wanted - now) @ dictionary.decoder
+            return (wanted - now) @ dictionary.decoder * dictionary.row_scales(rows)
         return dictionary.reach(rows, codes, now, wanted)
 
 
@@ -95,6 +103,9 @@ class SteerCodes(Steer):
     def __init__(self, dictionary: Any, codes: tuple[int, ...], plain: Steer) -> None:
         super().__init__(plain.direction, plain.alpha, plain.units)
         self.source, self.codes = dictionary, codes
+
+    def check_target(self, target: Origin) -> None:
+        self.source.check_origin(target)
 
     def repeats(self, other: Edit) -> bool:
         return _repeats(self, other)

@@ -57,6 +57,7 @@ def top_contexts(
     names = np.arange(dictionary.n_codes) if codes is None else np.array(codes)
     best, seen = _Best(len(names), k, dictionary.decoder), 0
     kept, places = np.arange(0), np.empty((0, 2 * window + 3), np.int64)
+    table = pd.DataFrame()
     total = len(acts) if hasattr(acts, "__len__") else None
     with tqdm(
         total=total, desc="contexts", unit="row", unit_scale=True, delay=1, leave=False, disable=not progress
@@ -72,9 +73,12 @@ def top_contexts(
                 seen += len(rows)
                 bar.update(len(rows))
             numbers = np.unique(best.numbers.cpu().numpy())
-            stays, new = np.isin(kept, numbers), numbers[numbers >= first]
+            # A context can run across two parts, so those at the end of the last one are looked up again.
+            table = pd.concat([table.tail(2 * window), part.rows]) if first else part.rows
+            new = numbers[numbers >= max(0, first - window)]
+            stays = np.isin(kept, numbers) & (kept < first - window)
             kept = np.append(kept[stays], new)
-            places = np.concatenate([places[stays], _places(part.rows, new - first, window)])
+            places = np.concatenate([places[stays], _places(table, new - (seen - len(table)), window)])
 
     values, numbers = best.values.cpu().numpy(), best.numbers.cpu().numpy()
     code, rank = np.nonzero(values > 0 if dictionary.sparse else numbers >= 0)

@@ -16,7 +16,7 @@ from tokmix_lens.core.checks import check_choice, check_memory, is_integer, list
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.hook import Hook, placed
+from tokmix_lens.hooks.hook import BoundHook, Hook, placed
 from tokmix_lens.hooks.positions import Positions, PositionsLike
 from tokmix_lens.hooks.slots import bind
 from tokmix_lens.steering.code_edits import SetCodes, Splice, SteerCodes
@@ -24,7 +24,7 @@ from tokmix_lens.steering.code_recording import CodeRecording, record_codes
 from tokmix_lens.steering.contexts import top_contexts
 from tokmix_lens.steering.direction import Direction
 from tokmix_lens.steering.reach import Readout
-from tokmix_lens.steering.reconstruction import reconstruction_error
+from tokmix_lens.steering.reconstruction import row_errors
 from tokmix_lens.steering.sources import Source
 
 Codes = int | Sequence[int] | np.ndarray | Tensor
@@ -47,6 +47,10 @@ class Dictionary(nn.Module):
     """A row for each code: what one unit of it adds to the reconstruction."""
     sparse = False
     """Whether a code of zero means "off", so that counting the others has a meaning."""
+    normalises_rows = False
+    """Whether `decode_rows` undoes a scaling of each row that the last `encode_rows` made."""
+    n_groups = 1
+    """How many runs of codes are normalised apart."""
 
     def __init__(self, origin: Origin | None, site: Site | None = None) -> None:
         super().__init__()
@@ -73,16 +77,37 @@ class Dictionary(nn.Module):
         if rows.is_cpu:
             remedy = "Choose some with codes=, or encode a slice at a time."
             check_memory(8 * n * len(chosen or self.decoder), f"Encoding {n:,} rows", remedy)
-        return self.on_rows(lambda flat: self.encode_rows(flat, chosen), rows)
+        z = self.on_rows(lambda flat: self.encode_rows(flat, chosen), rows)
+        if self.normalises_rows or self._conversion(
+            x
+        ):  # Kept with the codes, so no other call can mix it up.
+            z.encoded_from = x  # type: ignore[attr-defined]
+        return z
 
-    def decode(self, z: Float[Tensor, "*batch n_codes"]) -> Float[Tensor, "*batch d_model"]:
-        """The activations that codes stand for."""
-        return self.on_rows(self.decode_rows, read_rows(z, None, self.n_codes, "The codes"))
+    def decode(
+        self, z: Float[Tensor, "*batch n_codes"], rows: Inputs | None = None
+    ) -> Float[Tensor, "*batch d_model"]:
+        """The activations that codes stand for.
+
+        `rows` are those that were encoded, which `z` remembers if it comes straight from `encode`. They
+        matter for an SAE that normalises each row, and at `"final"` for `Activations` from other weight
+        processing, whose coordinates the result then has.
+        """
+        rows = getattr(z, "encoded_from", None) if rows is None else rows
+        codes = read_rows(z, None, self.n_codes, "The codes")
+        if self.normalises_rows:
+            if rows is None or tuple(rows.shape[:-1]) != codes.shape[:-1]:
+                raise ValueError(
+                    "This SAE normalises each row, so decoding needs their scales. Use decode(z, rows=x), "
+                    "with a row for each of z's."
+                )
+            self.on_rows(lambda flat: self.encode_rows(flat, [0]), self.read(rows))  # It keeps their scales.
+        return self._converted_back(self.on_rows(self.decode_rows, codes), rows)
 
     def forward(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
         """Reconstruct activations: `decode(encode(x))`, by a faster way where there is one."""
         self.refresh()
-        return self.on_rows(self.reconstruct_rows, self.read(x))
+        return self._converted_back(self.on_rows(self.reconstruct_rows, self.read(x)), x)
 
     def evaluate(self, x: Inputs, *, batch_size: int = 4096) -> dict[str, float]:
         """How well rows are reconstructed.
@@ -90,7 +115,8 @@ class Dictionary(nn.Module):
         Returns `mse`, the squared error of a row in raw units, summed over dimensions, and `fvu`, that
         error as a share of the rows' variance about their mean.
         """
-        return reconstruction_error(self, x, batch_size)
+        error, variance = row_errors(self, x, batch_size).mean(dim=1)
+        return {"mse": float(error), "fvu": float(error / variance)}
 
     def direction(self, codes: Codes) -> Direction:
         """A code's decoder vector. For several codes, the sum of theirs at length 1 each."""
@@ -140,6 +166,8 @@ class Dictionary(nn.Module):
         With `codes=None` the whole reconstruction is swapped for the source's.
         """
         chosen = () if codes is None else self._settable(codes)
+        if isinstance(source, Activations) and not transfer:
+            self.read(source[:1])
         rows = Source(source, None if transfer else self.origin, self.d_model, positions, include_first)
         edit = SetCodes(self, "patch", chosen, rows.positions, rows)
         return self.hook(edit, rows.positions, site, transfer)
@@ -181,9 +209,16 @@ class Dictionary(nn.Module):
         chosen = None if codes is None else list(self.check_codes(codes))
         return top_contexts(self, acts, host_of(model).vocabulary, chosen, k, window, progress)
 
-    def check(self, model: Any) -> None:
+    def check(self, model: Any) -> BoundHook:
         """Attach `model`, and refuse it if this dictionary does not belong to it."""
-        bind(host_of(model), self.splice(site=0 if self.site is None else None))
+        return bind(host_of(model), self.splice(site=0 if self.site is None else None))
+
+    def check_origin(self, found: Origin) -> None:
+        """Refuse a model for a reason that comparing origins does not show."""
+
+    def row_scales(self, rows: Rows) -> Float[Tensor, "n 1"] | float:
+        """What the decoder's output is multiplied by, in a dictionary that normalises each row."""
+        return 1.0
 
     def level(self, name: str) -> Float[Tensor, "n_codes"]:
         """Each code's value when it is `"on"`, or when it is `"off"`."""
@@ -211,19 +246,25 @@ class Dictionary(nn.Module):
         """What to add to rows to take these codes from `now` to `wanted`."""
         change, reached = self.readout(codes).reach(rows, self.decoder[codes], wanted - now)
         if not reached.all():
-            shown = [round(value, 3) for value in wanted[~reached][0].tolist()]
-            raise ValueError(
-                f"No move along the decoder takes codes {listing(codes)} to {listing(shown)}: a norm bounds "
-                "codes, and similar codes can't be set apart. Choose fewer codes or a value nearer "
-                "level('on'), or use steer."
-            )
+            raise self.out_of_reach(codes, wanted[~reached][0])
         return change
+
+    def out_of_reach(self, codes: list[int], wanted: Float[Tensor, "k"]) -> ValueError:
+        """The error for targets that no move attains."""
+        shown = [round(value, 3) for value in wanted.tolist()]
+        return ValueError(
+            f"No move along the decoder takes codes {listing(codes)} to {listing(shown)}: a norm bounds "
+            "codes, and similar codes can't be set apart. Choose fewer codes or a value nearer "
+            "level('on'), or use steer."
+        )
 
     def read(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
         """`x` as a tensor in this dictionary's coordinates. Activations from elsewhere are refused."""
         only_site = isinstance(x, Activations) and self.origin is None and self.site is not None
         if only_site and x.site != parse_site(self.site, x.origin.n_layers):  # type: ignore[union-attr]
             raise ValueError(f"{x!r} is not from this dictionary's site, {self.site!r}. Capture there.")
+        if isinstance(x, Activations):
+            self.check_origin(x.origin)
         return read_rows(x, self.origin, self.d_model, "The activations")
 
     def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -236,6 +277,7 @@ class Dictionary(nn.Module):
         """One code or several, as distinct numbers."""
         given = codes.tolist() if hasattr(codes, "tolist") else codes
         chosen: Any = tuple(given) if isinstance(given, list | tuple | range | set) else (given,)
+        chosen = [code.tolist() if isinstance(code, Tensor) else code for code in chosen]
         valid = all(is_integer(code) and 0 <= code < self.n_codes for code in chosen)
         if not chosen or not valid or len(set(chosen)) < len(chosen):
             raise ValueError(
@@ -252,6 +294,13 @@ class Dictionary(nn.Module):
     def extra_repr(self) -> str:
         model = f"{self.origin.model}, " if self.origin else ""
         return f"{model}site={self.site!r}, n_codes={self.n_codes}, d_model={self.d_model}"
+
+    def _conversion(self, x: Inputs | None) -> tuple[Tensor, Tensor] | None:
+        return self.origin.conversion_from(x.origin) if self.origin and isinstance(x, Activations) else None
+
+    def _converted_back(self, result: Tensor, x: Inputs | None) -> Tensor:
+        conversion = self._conversion(x)
+        return (result - conversion[1].to(result)) / conversion[0].to(result) if conversion else result
 
     def _direction(self, codes: tuple[int, ...], site: Site | None) -> Direction:
         vectors = self.decoder.detach()[list(codes)]
@@ -273,6 +322,10 @@ class Dictionary(nn.Module):
         if isinstance(to, str):
             check_choice("to", to, ("on", "off"))
             to = self.level(to)[list(chosen)]
+            if to.isnan().any():
+                raise ValueError(
+                    f"One of codes {listing(chosen)} has never been seen on. Give a number as to=."
+                )
         target = to if isinstance(to, Tensor) else torch.tensor(np.asarray(to, dtype=float))
         if target.shape not in ((), (1,), (len(chosen),)) or not target.isfinite().all():
             raise ValueError(

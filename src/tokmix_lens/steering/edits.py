@@ -87,6 +87,11 @@ class SetComponent(_AlongVector):
         super().__init__(direction, verb)
         self.target, self.needs_grid = target, isinstance(target, Source) and target.needs_grid
 
+    def check_convertible(self, origin: Origin) -> None:
+        super().check_convertible(origin)
+        if isinstance(self.target, Source):
+            self.target.check_convertible()
+
     def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Stream:
         unit = axis(self.direction.vector.to(stream), origin)
         now = (stream * unit).sum(dim=-1)  # A matrix product would drop to half precision under autocast.

@@ -1,4 +1,4 @@
-"""A dictionary's reconstruction error, gathered batch by batch."""
+"""A dictionary's reconstruction error, batch by batch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,35 +7,37 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count, check_finite
 
 
 def batches_for(dictionary: Any, x: Any, batch_size: int) -> Iterator[Float[Tensor, "n d_model"]]:
     """Rows in order, in the dictionary's coordinates and on its device."""
     check_count("batch_size", batch_size)
-    for part in x.parts() if hasattr(x, "parts") else [x]:
+    for part in x.parts() if isinstance(x, Activations) else [x]:
         rows = dictionary.read(part).reshape(-1, dictionary.d_model)
+        if not len(rows):
+            raise ValueError("There are no rows to read. Pass at least one.")
         check_finite(rows, "The activations")
         yield from (batch.to(dictionary.decoder) for batch in rows.split(batch_size))
 
 
 @torch.no_grad()
-def reconstruction_error(dictionary: Any, x: Any, batch_size: int) -> dict[str, float]:
-    """`mse` and `fvu`, as `Dictionary.evaluate` describes them."""
-    origin = dictionary.origin or getattr(x, "origin", None)
-    n, error, squares, first = 0, 0.0, 0.0, None
-    total = torch.zeros(dictionary.d_model, dtype=torch.float64)
+def row_errors(dictionary: Any, x: Any, batch_size: int) -> Float[Tensor, "2 n"]:
+    """Each row's squared error, and its squared distance from the rows' mean, in `x`'s own units."""
+    sums = [
+        (rows.cpu().sum(dim=0, dtype=torch.float64), len(rows))
+        for rows in batches_for(dictionary, x, max(batch_size, 4096))
+    ]
+    mean = (sum(total for total, _ in sums) / sum(n for _, n in sums)).to(dictionary.decoder)  # type: ignore[union-attr]
+    origin, scale = getattr(x, "origin", dictionary.origin), torch.ones(())
+    if dictionary.origin is not None and (conversion := dictionary.origin.conversion_from(origin)):
+        scale = conversion[0]
     dictionary.refresh()
+    found = []
     for rows in batches_for(dictionary, x, batch_size):
-        with torch.autocast(rows.device.type, enabled=False):
-            residual = dictionary.reconstruct_rows(rows) - rows
-        first = rows[:1] if first is None else first
-        spread = rows - first  # Sums about zero would lose the variance of rows with a large mean.
-        if origin is not None:
-            residual, spread = origin.as_seen(residual), origin.as_seen(spread)
-        n, total = n + len(rows), total + spread.sum(dim=0).cpu()
-        error, squares = error + residual.square().sum().item(), squares + spread.square().sum().item()
-    if not n:
-        raise ValueError("There are no rows to evaluate. Pass at least one.")
-    variance = squares - total.square().sum().item() / n
-    return {"mse": error / n, "fvu": error / variance if variance > 0 else float("nan")}
+        both = torch.stack(
+            [dictionary.on_rows(dictionary.reconstruct_rows, rows) - rows, rows - mean]
+        ) / scale.to(rows)
+        found.append((both if origin is None else origin.as_seen(both)).square().sum(dim=2).cpu())
+    return torch.cat(found, dim=1).double()

@@ -36,6 +36,7 @@ class Source:
         if rows.ndim > 3:
             raise ValueError(f"{_WHAT} must have at most 3 axes, [batch, pos, d_model], but has {rows.ndim}.")
         check_finite(rows.reshape(-1, width), "The activations to patch from")
+        self._has_origin = isinstance(given, Activations)
         pool = given.pool if isinstance(given, Activations) else None
         if positions is None:
             positions = "last" if pool == "last" or (pool is None and rows.ndim == 2) else "all"
@@ -53,6 +54,14 @@ class Source:
             position = torch.tensor(given.rows["position"].to_numpy())
             self.lookup = torch.full((int(text.max()) + 1, int(position.max()) + 1), -1)
             self.lookup[text, position] = torch.arange(len(rows))
+
+    def check_convertible(self) -> None:
+        """Refuse rows whose weight processing is not known, where it matters."""
+        if not self._has_origin:
+            raise ValueError(
+                f"{_WHAT} is a plain tensor, and at 'final' raw and processed weights give different rows, "
+                "so it is not known which these are. Patch from what capture or record gives."
+            )
 
     def line_up(self, grid: Grid | None) -> Int[Tensor, "..."]:
         """For each entry of a pass, its row among the source's, flattened; -1 where the source has none."""

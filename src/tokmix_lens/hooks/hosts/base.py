@@ -166,6 +166,10 @@ class Host(ABC):
         """Make a tap known to the host's own hook management, if it has any."""
         return
 
+    def guard(self, site: Site, handle: RemovableHandle) -> RemovableHandle | None:
+        """Make a pass fail if the host has since cut a tap out of the model."""
+        return None
+
     def delist(self, site: Site, handle: RemovableHandle) -> None:
         """Undo `enlist`."""
         return

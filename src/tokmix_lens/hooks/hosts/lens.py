@@ -1,5 +1,6 @@
 """What both kinds of TransformerLens model share."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from tokmix_lens.core.site import Site
-from tokmix_lens.hooks.hosts.base import Host, Override, Tap
+from tokmix_lens.hooks.hosts.base import Host, Override, Tap, is_registered
 
 
 class LensHost(Host):
@@ -45,9 +46,26 @@ class LensHost(Host):
         point: Any = self.module_at(site)
         point.fwd_hooks.append(LensHandle(handle, permanent))
 
+    def guard(self, site: Site, handle: RemovableHandle) -> RemovableHandle:
+        return self.blocks[0].register_forward_pre_hook(
+            functools.partial(self._check_in_place, site, self.module_at(site), handle)
+        )
+
     def delist(self, site: Site, handle: RemovableHandle) -> None:
         point: Any = self.module_at(site)
-        point.fwd_hooks[:] = [listed for listed in point.fwd_hooks if listed.hook.id != handle.id]
+        if hasattr(point, "fwd_hooks"):
+            point.fwd_hooks[:] = [listed for listed in point.fwd_hooks if listed.hook.id != handle.id]
+
+    def tap(self, site: Site, tap: Tap) -> RemovableHandle:
+        if (site != "final" or self.final_norm is not None) and not hasattr(
+            self.module_at(site), "fwd_hooks"
+        ):
+            raise _spliced(site)
+        return super().tap(site, tap)
+
+    def _check_in_place(self, site: Site, point: nn.Module, handle: RemovableHandle, *_: Any) -> None:
+        if is_registered(handle) and self.module_at(site) is not point:
+            raise _spliced(site)
 
     def _watch_calls(self) -> list[RemovableHandle | Override]:
         # Torch hooks on the root would miss run_with_hooks, which calls forward directly.
@@ -77,3 +95,11 @@ class LensHost(Host):
             [self.model.to_tokens(text, prepend_bos=prepend_bos).shape[1] for text in texts]
         )
         return torch.arange(width) < lengths[:, None]
+
+
+def _spliced(site: Site) -> ValueError:
+    return ValueError(
+        f"SAE-Lens has replaced site {site!r} to splice an SAE in, so no hook there would fire. Call "
+        "reset_saes() and clear_hooks(model), then use from_sae_lens(sae).splice(), which composes with "
+        "hooks."
+    )

@@ -1,0 +1,97 @@
+"""Dictionaries that have learnt no concepts. A trained one has shown something only where it beats them."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from tokmix_lens.activations.feed import Feed, Standardiser, feed_of
+from tokmix_lens.conca.config import ConCAConfig
+from tokmix_lens.conca.module import LEVELS, ConCA
+from tokmix_lens.conca.run import Run
+from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.kernels import sorted_rows
+from tokmix_lens.steering.dictionary import Dictionary, Rows
+from tokmix_lens.steering.reach import Readout
+
+_CPU = torch.device("cpu")
+
+
+class Basis(Dictionary):
+    """Coordinates along orthonormal axes, centred and scaled by one number to a mean square of 1."""
+
+    def __init__(self, axes: Float[Tensor, "n_codes d_model"], feed: Feed) -> None:
+        super().__init__(feed.origin)
+        units = Standardiser(feed, _CPU)
+        self.encoder, self.decoder, self.centre = (
+            torch.nn.Parameter(weight, requires_grad=False)
+            for weight in (
+                (axes if feed.origin is None else feed.origin.as_seen(axes)) / units.scale,
+                axes * units.scale,
+                units.centre,
+            )
+        )
+        ranked = sorted_rows(self.encode(feed.sample.cpu()).T)
+        self._levels = {
+            name: ranked[:, round(share * (len(feed.sample) - 1))].clone() for name, share in LEVELS.items()
+        }
+        self.eval()
+
+    def level(self, name: str) -> Float[Tensor, "n_codes"]:
+        check_choice("name", name, tuple(LEVELS))
+        return self._levels[name].to(self.decoder, copy=True)
+
+    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
+        return (rows - self.centre) @ (self.encoder if codes is None else self.encoder[codes]).T
+
+    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
+        return z @ self.decoder + self.centre
+
+    def readout(self, codes: list[int]) -> Readout:
+        zeros = self.centre.new_zeros(len(codes))
+        return Readout(self.centre, self.encoder[codes], zeros, zeros)
+
+
+def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictionary]:
+    """The four controls, from the mean and covariance of up to 16,384 of these rows.
+
+    Args:
+        data: As in `train_conca`.
+        width: The width of the two untrained dictionaries. Scores that pick the best code grow with it.
+        seed: Fixes their draws.
+
+    Returns:
+        `"neurons"`, the stream's own coordinates; `"pca"`; `"untrained"`, a LayerNorm ConCA at its first
+        step; and `"untrained-covariance"`, whose encoder is drawn from the data's covariance.
+    """
+    feed = feed_of(data)
+    rows = Standardiser(feed, _CPU)(feed.sample).double()
+    covariance, flat = rows.T @ rows / len(rows), feed.origin.flat_direction() if feed.origin else None
+    # Along a LayerNorm's flat direction there is only rounding, which must not become a code.
+    variances, axes = torch.linalg.eigh(covariance if flat is None else covariance - flat.outer(flat))
+    axes = (
+        axes * axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()
+    ).float()  # One sign everywhere.
+    root = axes * variances.clamp(min=0).sqrt().float() @ axes.T
+    return {
+        "neurons": Basis(torch.eye(len(axes)), feed),
+        "pca": Basis(axes.T[flat is not None :].flip(0), feed),
+        "untrained": _untrained(feed, width, seed, None),
+        "untrained-covariance": _untrained(feed, width, seed, root),
+    }
+
+
+def _untrained(feed: Feed, width: int, seed: int, root: Float[Tensor, "d_model d_model"] | None) -> ConCA:
+    run = Run(ConCAConfig(width=width, seed=seed, average=False), feed, _CPU)
+    if root is not None:
+        encoder = normalize(run.weights.encoder[:, :-1] @ root, dim=1)
+        # Codes get the spread that the plain draw's have, and the decoder is the encoder's pseudo-inverse.
+        encoder /= (encoder @ root).square().sum(dim=1).mean().sqrt()
+        run.weights.encoder[:, :-1] = encoder
+        gram = (encoder.T @ encoder).double()
+        run.weights.decoder.copy_(encoder @ torch.linalg.pinv(gram, rtol=1e-3, hermitian=True).float())
+    conca = run.dictionary()
+    conca.measure_levels(feed.sample)
+    return conca

@@ -1,0 +1,115 @@
+"""How well single codes track concepts that word pairs define."""
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.kernels import sorted_rows
+from tokmix_lens.evals import logistic
+from tokmix_lens.evals.inputs import ConceptRows, as_seen, checked, codes_of
+from tokmix_lens.evals.intervals import scores, summarised
+from tokmix_lens.steering.dictionary import Dictionary
+
+_THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5)
+
+
+def mpc(
+    dictionary: Dictionary,
+    concepts: list[ConceptRows],
+    *,
+    c: float = 1e-4,
+    absolute: bool = True,
+    exponentiate: bool = True,
+    splits: int = 5,
+    seed: int = 0,
+    detail: bool = False,
+) -> pd.DataFrame:
+    """The mean Pearson correlation between each concept's supervised logit and the code matched to it.
+
+    `mpc` is the paper's algorithm 1: probes, matching and scoring all use the same rows, so the best of many
+    codes scores well by chance. `mpc_held_out` fits, matches and takes the sign on half of each concept's
+    distinct pairs, and scores on the rest; on noise it is zero.
+
+    Args:
+        dictionary: Any.
+        concepts: From `capture_pairs`.
+        c: The probes' inverse penalty, as in scikit-learn, on rows in raw units.
+        absolute: Let a code match with either sign.
+        exponentiate: Correlate with `exp(z)`, as the paper does for SAEs too.
+        splits: Random halvings to average over.
+        seed: Fixes them.
+        detail: A row for each concept, with the `code` matched on all rows.
+    """
+    concepts = checked(concepts, ConceptRows, "capture_pairs")
+    if len(concepts) > dictionary.n_codes or not c > 0:
+        raise ValueError(
+            f"Wanted c above 0 and a code for each concept, but c is {c} and {len(concepts)} concepts share "
+            f"{dictionary.n_codes} codes."
+        )
+    check_count("splits", splits)
+    # By round (all rows, then each halving), concept and code; the second also says where it is scored.
+    fitted, scored = (torch.empty(1 + splits, len(concepts), dictionary.n_codes) for _ in range(2))
+    for i, concept in enumerate(concepts):
+        n, random = len(concept.source), np.random.default_rng([seed, i])
+        x = torch.cat([as_seen(concept.source), as_seen(concept.target)])
+        z = torch.cat([codes_of(dictionary, concept.source), codes_of(dictionary, concept.target)])
+        halves = [np.array_split(random.permutation(concept.distinct()), 2) for _ in range(splits)]
+        for turn, pairs in enumerate([[np.arange(n)] * 2, *halves]):
+            train, test = (torch.from_numpy(np.append(half, half + n)) for half in pairs)
+            kernels = logistic.kernels(x[train], x[test])
+            probe = logistic.fit(kernels[0], train >= n, c)
+            for into, rows, kernel in zip((fitted, scored), (train, test), kernels, strict=True):
+                values = z[rows.to(z.device)]
+                # Correlation ignores a code's scale, so its highest value is taken out before it overflows.
+                values = values.sub_(values.amax(dim=0)).expm1_() if exponentiate else values
+                into[turn, i] = correlations(probe.logits(kernel), values).cpu()
+
+    found, matches, each = [], [], np.arange(len(concepts))
+    for on_fit, on_test in zip(fitted.numpy(), scored.numpy(), strict=True):
+        matches.append(linear_sum_assignment(np.abs(on_fit) if absolute else on_fit, maximize=True)[1])
+        found.append(on_test[each, matches[-1]] * (np.sign(on_fit[each, matches[-1]]) if absolute else 1))
+    names = [concept.name for concept in concepts]
+    table = pd.concat(
+        [scores("mpc", names, found[0]), scores("mpc_held_out", names, np.mean(found[1:], axis=0))]
+    )
+    return summarised(table.assign(code=np.tile(matches[0], 2)), detail)
+
+
+def correlations(target: Float[Tensor, "n"], columns: Float[Tensor, "n k"]) -> Float[Tensor, "k"]:
+    """Pearson's r with each column, and 0 where either is constant."""
+    target, columns = (target - target.mean()).to(columns), columns - columns[:1]
+    columns = columns.sub_(columns.mean(dim=0))
+    r = (target / target.norm()) @ columns / columns.square().sum(dim=0).sqrt()
+    return r.nan_to_num(0, 0, 0).clamp(-1, 1)
+
+
+def rank_fraction(
+    dictionary: Dictionary, concepts: list[ConceptRows], *, k: int = 32, detail: bool = False
+) -> pd.DataFrame:
+    """The paper's algorithm 2: of the `k` codes that differ most within a pair, the share that change rank.
+
+    A change is significant above 0.1, 0.2, ... 0.5 in percentile rank among a row's codes, and the five
+    shares are averaged. Equal codes share their mean rank. GroupNorm is ranked group by group. The paper
+    takes lower as better, though codes that ignore the text would score 0.
+    """
+    concepts, groups = checked(concepts, ConceptRows, "capture_pairs"), dictionary.n_groups
+    size, found = dictionary.n_codes // groups, []
+    for concept in concepts:
+        source, target = (
+            codes_of(dictionary, rows).reshape(-1, size) for rows in (concept.source, concept.target)
+        )
+        chosen = (source - target).abs().topk(min(size, max(1, check_count("k", k) // groups)), dim=1).indices
+        change = (_doubled_ranks(source, chosen) - _doubled_ranks(target, chosen)).abs().cpu().double() / (
+            2 * size
+        )
+        found.append(np.mean([(change > threshold).double().mean() for threshold in _THRESHOLDS]))
+    return summarised(scores("rank_fraction", [concept.name for concept in concepts], found), detail)
+
+
+def _doubled_ranks(codes: Float[Tensor, "n size"], chosen: Tensor) -> Tensor:
+    ranked, values = sorted_rows(codes), codes.gather(1, chosen)
+    return torch.searchsorted(ranked, values) + torch.searchsorted(ranked, values, right=True)

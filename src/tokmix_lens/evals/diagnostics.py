@@ -1,0 +1,90 @@
+"""The ConCA paper's checks of its assumptions about a model, and its picture of a task's codes."""
+
+import numpy as np
+import pandas as pd
+import scipy.linalg
+import torch
+from sklearn.manifold import TSNE
+
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.unembedding import Unembedding
+from tokmix_lens.evals import logistic
+from tokmix_lens.evals.inputs import ConceptRows, TaskRows, as_seen, checked, codes_of
+from tokmix_lens.evals.intervals import SUMMARY, ratio_interval, scores, summarised
+from tokmix_lens.steering.dictionary import Dictionary
+
+
+def diversity(head: Unembedding, *, candidates: int = 16384, draws: int = 3, seed: int = 0) -> pd.DataFrame:
+    """Whether some `d_model` tokens' differences from a reference token span the stream (appendix K).
+
+    Args:
+        head: The paper's is `unembedding(model, basis="raw")`. For a LayerNorm model, the default basis has
+            one dimension fewer.
+        candidates: Tokens to draw, among which LU pivoting picks the most independent.
+        draws: Draws to average over.
+        seed: Fixes them.
+
+    Returns:
+        The singular values by `index`, with the `selection` `"pivoted"` and, as the control, `"random"`.
+    """
+    n_tokens, width = head.shape
+    if min(n_tokens, check_count("candidates", candidates)) <= width:
+        raise ValueError(
+            f"More than {width} candidates are needed, but there are {min(n_tokens, candidates)}. Raise "
+            "candidates."
+        )
+    random, spectra = np.random.default_rng(seed), []
+    for _ in range(check_count("draws", draws)):
+        atoms = head.atoms[random.permutation(n_tokens)[:candidates]].cpu().double().numpy()
+        differences = atoms[1:] - atoms[0]
+        pivoted = np.argsort(scipy.linalg.lu(differences, p_indices=True)[0])[:width]
+        spectra.append([scipy.linalg.svdvals(rows) for rows in (differences[pivoted], differences[:width])])
+    rows = [
+        (selection, index, *ratio_interval(values, np.ones(draws)))
+        for selection, spectrum in zip(("pivoted", "random"), np.transpose(spectra, (1, 2, 0)), strict=True)
+        for index, values in enumerate(spectrum)
+    ]
+    return pd.DataFrame(rows, columns=["selection", "index", *SUMMARY])
+
+
+def sufficiency(
+    concepts: list[ConceptRows], *, c: float = 1.0, splits: int = 3, seed: int = 0, detail: bool = False
+) -> pd.DataFrame:
+    """How sure a probe is of each concept on 30% of its pairs, after training on the rest (appendix L).
+
+    `entropy_bits` is near 0 where rows settle the concept. But a probe can be sure and wrong, so there is
+    also its `accuracy`, and both again for a control in which half of the pairs have their labels swapped.
+    """
+    tables = []
+    for i, concept in enumerate(checked(concepts, ConceptRows, "capture_pairs")):
+        n, random = len(concept.source), np.random.default_rng([seed, i])
+        x, found = torch.cat([as_seen(concept.source), as_seen(concept.target)]), []
+        for _ in range(check_count("splits", splits)):
+            pairs = random.permutation(concept.distinct())
+            train, test = (np.append(part, part + n) for part in np.split(pairs, [round(0.7 * len(pairs))]))
+            own, other = logistic.kernels(x[train], x[test])
+            y = torch.from_numpy(
+                (np.arange(2 * n) >= n) ^ np.tile([np.zeros(n, bool), random.permutation(n) < n // 2], 2)
+            )
+            logits = logistic.fit(own, y[:, train], c).logits(other)
+            bits = torch.distributions.Bernoulli(logits=logits).entropy().mean(dim=1) / np.log(2)
+            found.append(torch.cat([bits, ((logits > 0) == y[:, test]).double().mean(dim=1)]))
+        metrics = ("entropy_bits", "entropy_bits_shuffled", "accuracy", "accuracy_shuffled")
+        tables += [
+            scores(m, [concept.name], [v])
+            for m, v in zip(metrics, torch.stack(found).mean(dim=0).tolist(), strict=True)
+        ]
+    return summarised(pd.concat(tables), detail)
+
+
+def tsne(dictionary: Dictionary, task: TaskRows, *, seed: int = 0) -> pd.DataFrame:
+    """A task's test rows laid out by t-SNE on their codes: `x`, `y` and `label`."""
+    z = codes_of(dictionary, task.test)
+    kernel = logistic.kernels(z, z[:1])[0]
+    distances = (kernel.diagonal()[:, None] + kernel.diagonal() - 2 * kernel).clamp(min=0).sqrt().numpy()
+    layout = TSNE(
+        perplexity=min(30, (len(z) - 1) / 3), metric="precomputed", init="random", random_state=seed
+    )
+    return pd.DataFrame(layout.fit_transform(distances), columns=["x", "y"]).assign(
+        label=task.test_labels.numpy()
+    )

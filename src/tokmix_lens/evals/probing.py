@@ -1,0 +1,143 @@
+"""How well a logistic probe on a dictionary's codes does on tasks, by the area under the ROC curve."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from scipy.stats import rankdata
+from torch import Tensor
+
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.evals import logistic
+from tokmix_lens.evals.concepts import correlations
+from tokmix_lens.evals.inputs import TaskRows, checked, codes_of
+from tokmix_lens.evals.intervals import scores, summarised
+from tokmix_lens.steering.dictionary import Dictionary
+
+SHOTS = (4, 8, 16, 32, 128)
+Codes = Float[Tensor, "n n_codes"]
+Predictions = Iterable[tuple[str, Float[Tensor, "*draws n_test"]]]
+
+
+def few_shot(
+    dictionary: Dictionary,
+    tasks: list[TaskRows],
+    *,
+    shots: Sequence[int] = SHOTS,
+    draws: int = 3,
+    seed: int = 0,
+    detail: bool = False,
+) -> pd.DataFrame:
+    """`auc_4_shot` and so on: probes on all codes, from a few rows, with a cross-validated penalty.
+
+    Each of `draws` samples has as many rows of one class as of the other, and is the same for every
+    dictionary.
+    """
+    check_count("draws", draws)
+    if any(check_count("shots", n) < 4 or n % 2 for n in shots):
+        raise ValueError(f"shots must be even numbers of at least 4, but are {shots!r}.")
+
+    def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
+        own, other = logistic.kernels(train, test)
+        for n in shots:
+            chosen = drawn_rows(task.train_labels, n, draws, seed)
+            if chosen is None:
+                warnings.warn(
+                    f"Task {task.name!r} has too few rows for {n} shots, and is left out of that figure.",
+                    stacklevel=2,
+                )
+                continue
+            probes = logistic.cross_validated(
+                own[chosen[:, :, None], chosen[:, None]], torch.arange(n) >= n // 2
+            )
+            yield f"auc_{n}_shot", probes.logits(other[:, chosen].transpose(0, 1))
+
+    return _scored(dictionary, tasks, False, predict, detail)
+
+
+def drawn_rows(labels: Bool[Tensor, "n_train"], n: int, draws: int, seed: int) -> Tensor | None:
+    """`[draws, n]` row numbers, the first half of each from class 0; None if a class has too few."""
+    random, classes = np.random.default_rng([seed, n]), [np.flatnonzero(labels.numpy() == c) for c in (0, 1)]
+    if min(map(len, classes)) < n // 2:
+        return None
+    return torch.tensor(
+        np.array([[random.choice(rows, n // 2, replace=False) for rows in classes] for _ in range(draws)])
+    ).flatten(1)
+
+
+def shifted(
+    dictionary: Dictionary, tasks: list[TaskRows], *, c: float = 1.0, detail: bool = False
+) -> pd.DataFrame:
+    """`auc_shifted`: a probe on all codes with a fixed penalty, tested on another distribution."""
+
+    def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
+        own, other = logistic.kernels(train, test)
+        yield "auc_shifted", logistic.fit(own, task.train_labels, c).logits(other)
+
+    return _scored(dictionary, tasks, True, predict, detail)
+
+
+def sparse_probing(
+    dictionary: Dictionary, tasks: list[TaskRows], *, ks: Sequence[int] = (1, 5), detail: bool = False
+) -> pd.DataFrame:
+    """`auc_1_code` and `auc_5_code`: probes on only the codes that correlate most with the training labels.
+
+    A probe on all codes does as well on any rotation of the stream. This one needs single codes to mean
+    something.
+    """
+
+    def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
+        strength = correlations(task.train_labels.float(), train).abs()
+        for k in ks:
+            chosen = strength.topk(min(check_count("ks", k), len(strength))).indices
+            spread = train[:, chosen].std(dim=0)
+            # In float64, so that test rows with equal codes stay tied.
+            own, other = logistic.kernels(
+                *((z[:, chosen] / torch.where(spread > 0, spread, 1)).cpu().double() for z in (train, test))
+            )
+            yield f"auc_{k}_code", logistic.fit(own, task.train_labels, 1.0).logits(other)
+
+    return _scored(dictionary, tasks, False, predict, detail)
+
+
+def _scored(
+    dictionary: Dictionary,
+    tasks: list[TaskRows],
+    is_shifted: bool,
+    predict: Callable[[TaskRows, Codes, Codes], Predictions],
+    detail: bool,
+) -> pd.DataFrame:
+    """The interval is over tasks or, where there is only one, over its test rows."""
+    found: dict[str, dict[str, np.ndarray]] = {}
+    for task in checked(tasks, TaskRows, "capture_tasks"):
+        if task.shifted == is_shifted:
+            for metric, logits in predict(
+                task, codes_of(dictionary, task.train), codes_of(dictionary, task.test)
+            ):
+                draws = [auc_by_row(row, task.test_labels.numpy()) for row in np.atleast_2d(logits.numpy())]
+                found.setdefault(metric, {})[task.name] = np.mean(draws, axis=0)
+    if not found:
+        wanted = "shifted: a (train, test) pair" if is_shifted else "a single table with enough rows"
+        raise ValueError(f"None of these tasks is {wanted}. Add one to capture_tasks.")
+    tables = []
+    for metric, by_task in found.items():
+        (name, rows), *others = by_task.items()
+        if others:
+            tables.append(scores(metric, list(by_task), [values.mean() for values in by_task.values()]))
+        else:
+            tables.append(scores(metric, [f"{name}, test row {i}" for i in range(len(rows))], rows))
+    return summarised(pd.concat(tables), detail)
+
+
+def auc_by_row(logits: Float[np.ndarray, "n"], y: Bool[np.ndarray, "n"]) -> Float[np.ndarray, "n"]:
+    """Values whose mean is the AUC, and whose standard error is DeLong's."""
+    logits = np.round(logits / (np.abs(logits).max() or 1), 12)  # Equal rows can differ in the last bits.
+    below = rankdata(logits)
+    below[y] -= rankdata(logits[y])
+    below[~y] -= rankdata(logits[~y])
+    placed = np.where(y, below / (~y).sum(), 1 - below / y.sum())
+    auc = placed[y].mean()
+    return auc + (placed - auc) * len(y) / np.where(y, y.sum(), (~y).sum())

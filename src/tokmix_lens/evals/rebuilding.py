@@ -1,0 +1,37 @@
+"""How well a dictionary rebuilds activations, and how many codes it uses."""
+
+import numpy as np
+import pandas as pd
+import torch
+
+from tokmix_lens.activations.rows import Activations
+from tokmix_lens.evals.intervals import scores, summarised
+from tokmix_lens.steering.dictionary import Dictionary, Inputs
+from tokmix_lens.steering.reconstruction import batches_for, row_errors
+
+
+@torch.no_grad()
+def reconstruction(
+    dictionary: Dictionary, acts: Inputs, *, batch_size: int = 1024, detail: bool = False
+) -> pd.DataFrame:
+    """The error in three units, and `l0` for a sparse dictionary. Intervals are over texts.
+
+    `mse` is a row's squared error summed over dimensions, `error_norm` the length of its error, both in raw
+    units; `fvu` is `mse` as a share of the variance about the mean.
+    """
+    error, variance = row_errors(dictionary, acts, batch_size).numpy()
+    text, names = pd.factorize(acts.rows["text"] if isinstance(acts, Activations) else np.arange(len(error)))
+    by_row = {"mse": error, "error_norm": np.sqrt(error), "fvu": error}
+    if dictionary.sparse:
+        counts = [
+            dictionary.encode_rows(rows).count_nonzero(dim=1)
+            for rows in batches_for(dictionary, acts, batch_size)
+        ]
+        by_row["l0"] = torch.cat(counts).cpu().numpy()
+    tables = [
+        scores(
+            metric, names, np.bincount(text, values), np.bincount(text, variance if metric == "fvu" else None)
+        )
+        for metric, values in by_row.items()
+    ]
+    return summarised(pd.concat(tables), detail)

@@ -1,0 +1,205 @@
+"""A SAE-Lens SAE as a `Dictionary`."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from sae_lens import SAE
+from torch import Tensor
+
+from tokmix_lens.core import saving
+from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.saes.metadata import Expectations
+from tokmix_lens.saes.reach import SparseReadout, reach_sparse
+from tokmix_lens.steering.dictionary import Dictionary, Inputs, Rows
+from tokmix_lens.steering.reconstruction import batches_for
+
+KIND = "sae"
+_BY_ROW = ("layer_norm", "constant_norm_rescale")
+
+
+class SAEDictionary(Dictionary):
+    """An SAE with a `Dictionary`'s verbs. SAE-Lens's own code encodes and decodes.
+
+    Attributes:
+        sae: Our own copy of the SAE, in float32 and in evaluation mode.
+        history: For one from `train_sae`, the held-out metrics along the way.
+    """
+
+    sparse = True
+    highest: Float[Tensor, "n_codes"] | None
+
+    def __init__(self, sae: SAE[Any]) -> None:
+        self.expects = Expectations.of(sae.cfg.metadata)
+        super().__init__(self.expects.origin, self.expects.site)
+        self.sae, self.history, self.finished = sae.eval().requires_grad_(False), pd.DataFrame(), True
+        self.register_buffer("highest", None)
+        self.normalises_rows = sae.cfg.normalize_activations in _BY_ROW
+        self.eval()
+
+    @property
+    def decoder(self) -> Float[Tensor, "n_codes d_model"]:  # type: ignore[override]
+        return self.sae.W_dec
+
+    @property
+    def tokenisation(self) -> dict[str, Any]:
+        return self.expects.tokenisation
+
+    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
+        z = self.sae.encode(self._centred(rows))
+        return z if codes is None else z[:, codes]
+
+    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
+        return self.sae.decode(z)
+
+    def row_scales(self, rows: Rows) -> Float[Tensor, "n 1"] | float:
+        if self.sae.cfg.normalize_activations == "layer_norm":
+            return rows.std(dim=1, keepdim=True)
+        return (
+            self._centred(rows).norm(dim=1, keepdim=True) / self.d_model**0.5 if self.normalises_rows else 1.0
+        )
+
+    def level(self, name: str) -> Float[Tensor, "n_codes"]:
+        """`"off"` is zero. `"on"` is the highest value that `measure_levels` saw, and NaN if it saw none."""
+        check_choice("name", name, ("off", "on"))
+        if name == "off":
+            return self.decoder.new_zeros(self.n_codes)
+        if self.highest is None:
+            raise ValueError(
+                "This SAE has no level for 'on' yet. Give a number, or call measure_levels(acts) first."
+            )
+        return torch.where(self.highest > 0, self.highest, torch.nan)
+
+    @torch.no_grad()
+    def measure_levels(self, x: Inputs) -> None:
+        """Take each code's `"on"` level from these rows."""
+        highest = self.level("off")
+        for rows in batches_for(self, x, max(64, 2**24 // self.n_codes)):
+            highest = torch.maximum(highest, self.encode_rows(rows).amax(dim=0))
+        self.highest = highest
+
+    def reach(
+        self, rows: Rows, codes: list[int], now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
+    ) -> Rows:
+        sae: Any = self.sae
+        weight = (sae.W_enc.T if getattr(sae, "W_enc", None) is not None else sae.W_dec)[codes]
+        bias = getattr(sae, "b_mag", getattr(sae, "b_enc", None))
+        weight = weight * sae.r_mag[codes, None].exp() if hasattr(sae, "r_mag") else weight
+
+        def before_gate(x: Rows) -> Float[Tensor, "n k"]:
+            return sae.process_sae_in(self._centred(x)) @ weight.T + (0 if bias is None else bias[codes])
+
+        vectors = self.decoder[codes]
+        felt = vectors - vectors.mean(dim=1, keepdim=True) if self._ignores_mean else vectors
+        readout = SparseReadout(
+            lambda x: self.encode_rows(x, codes), before_gate, self.row_scales, felt, weight
+        )
+        change, missed, gated = reach_sparse(readout, rows, vectors, now, wanted)
+        if missed.any():
+            raise self.out_of_reach(codes, wanted[missed][0])
+        if gated.any():
+            warnings.warn(
+                f"The stream was moved to give codes {listing(codes)} their targets, but at some tokens the "
+                "SAE's own threshold or top-k turns so low a value to zero when it is encoded again.",
+                stacklevel=2,
+            )
+        return change
+
+    def check_origin(self, found: Origin) -> None:
+        if self.origin is None:
+            self.expects.check_name(found)
+            self.check_processing(found)
+        elif not self.origin.centred:
+            self._check_mean_is_there(found)
+
+    def check_processing(self, found: Origin) -> None:
+        """Refuse weight processing from which the SAE's inputs can't be had exactly."""
+        self._check_mean_is_there(found)
+        if self.site == "final" and self.expects.folded != (found.processing == "processed"):
+            raise ValueError(
+                f"This SAE reads the head's input with fold_ln={self.expects.folded}, and the model's "
+                f"weights are {found.processing}. Load the model with the SAE's model_from_pretrained_kwargs."
+            )
+        if self._centres and found.norm == "rms":
+            raise ValueError(
+                "This SAE asks for center_writing_weights, which has no exact meaning in an RMSNorm model. "
+                "If it was trained on the raw stream, remove that from "
+                "sae.cfg.metadata.model_from_pretrained_kwargs."
+            )
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a folder that `load` reads. For SAE-Lens's own format, use `to_sae_lens(sae).save_model`."""
+        fields = {
+            "config": self.sae.cfg.to_dict(),
+            "history": self.history.to_dict("list"),
+            "finished": self.finished,
+        }
+        fields["origin"] = self.origin and self.origin.to_json()
+        return saving.write(path, saving.Saved(KIND, fields, self.state_dict()))
+
+    @classmethod
+    def from_saved(cls, saved: saving.Saved) -> "SAEDictionary":
+        _, fields, tensors = saved
+        weights = {name.removeprefix("sae."): t for name, t in tensors.items() if name.startswith("sae.")}
+        dictionary = cls(assembled(fields["config"], weights))
+        dictionary.origin, dictionary.highest = (
+            fields["origin"] and Origin.from_json(fields["origin"]),
+            tensors.get("highest"),
+        )
+        dictionary.history, dictionary.finished = pd.DataFrame(fields["history"]), fields["finished"]
+        return dictionary
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SAEDictionary":
+        # An SAE's normalisation is a closure over the SAE, which a plain copy would share.
+        copy = SAEDictionary(assembled(self.sae.cfg.to_dict(), self.sae.state_dict()))
+        copy.origin, copy.highest, copy.history, copy.finished = (
+            self.origin,
+            self.highest,
+            self.history,
+            self.finished,
+        )
+        return copy
+
+    def __repr__(self) -> str:
+        model = "" if self.origin or not self.expects.model else f"{self.expects.model}, "
+        return f"SAEDictionary({model}{self.extra_repr()}, architecture={self.sae.cfg.architecture()!r})"
+
+    @property
+    def _centres(self) -> bool:
+        return self.expects.centred and self.site != "final"
+
+    @property
+    def _ignores_mean(self) -> bool:
+        return self._centres or self.sae.cfg.normalize_activations == "layer_norm"
+
+    def _centred(self, rows: Rows) -> Rows:
+        return rows - rows.mean(dim=1, keepdim=True) if self._centres else rows
+
+    def _check_mean_is_there(self, found: Origin) -> None:
+        if found.centred and not self._ignores_mean:
+            raise ValueError(
+                "This SAE was trained on the raw stream, and this model's weight processing has removed each "
+                "row's mean, which can't be put back. Load the model with raw weights, as load_model does."
+            )
+
+
+def assembled(config: dict[str, Any], weights: dict[str, Tensor]) -> SAE[Any]:
+    """A new SAE with float32 copies of these weights."""
+    with warnings.catch_warnings(), torch.inference_mode(False):
+        warnings.filterwarnings("ignore", r"\s*This SAE has non-empty")  # We see to the processing ourselves.
+        try:
+            sae = SAE.from_dict(config | {"device": "meta", "dtype": "float32"})
+        except KeyError as error:
+            raise ValueError(
+                f"SAE-Lens does not know the architecture {error}. Import the package that registers it."
+            ) from error
+        copies = {name: t.detach().to(torch.float32, copy=True).contiguous() for name, t in weights.items()}
+        sae.load_state_dict(copies, assign=True)
+        sae = sae.to(copies["W_dec"].device)
+    sae.process_after_loading()
+    return sae

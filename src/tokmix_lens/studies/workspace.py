@@ -1,0 +1,56 @@
+"""The folder of a long study, which keeps what is done so that a stopped run goes on."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tokmix_lens.core import saving
+from tokmix_lens.core.checks import listing
+from tokmix_lens.core.origin import Origin
+
+_KIND = "study"
+
+
+class Workspace:
+    """Results by name. Get one from `opened`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def kept(self, name: str, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+        """The table of this name, computed only if it is not there yet."""
+        path = self.folder / "scores" / f"{name}.json"
+        if not path.exists():
+            content = json.dumps(compute().to_dict("list")).encode()
+            path.parent.mkdir(exist_ok=True)
+            saving.write_file(path, content)
+        return pd.DataFrame(json.loads(path.read_bytes()))
+
+
+@contextmanager
+def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[Workspace]:
+    """Hold a new folder, or one that was made with this model and these settings."""
+    record = folder / "settings"
+    if folder.exists() and not record.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists and is not an earlier study. Choose a new or empty folder.")
+    now = json.loads(json.dumps(settings | {"dtype": origin.dtype, "weights": origin.processing}))
+    with saving.locked(record, _KIND):
+        if not (record / saving.MANIFEST).exists():
+            saving.write(record, saving.Saved(_KIND, now | {"origin": origin.to_json()}, {}))
+        was, remedy = saving.read(record, _KIND).fields, "Repeat its settings, or choose another folder."
+        Origin.from_json(was["origin"]).check_model(origin, f"The study in {folder}", remedy)
+        if changed := [name for name in now if was.get(name) != now[name]]:
+            raise FileExistsError(f"{folder} holds a study with other {listing(changed)}. {remedy}")
+        yield Workspace(folder)
+
+
+def digest(value: Any) -> str:
+    """A hash of texts and tables, however nested."""
+    return hashlib.sha256(
+        json.dumps(value, default=lambda table: table.to_csv(index=False)).encode()
+    ).hexdigest()

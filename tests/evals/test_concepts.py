@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import rankdata
+from sklearn.linear_model import LogisticRegression
+
+import tiny
+import tokmix_lens as tml
+from planted import Linear, noise, rotation, values
+from tokmix_lens import evals
+
+
+def concepts(shift, n=60, count=6, width=64):
+    """Concept i moves dimension i."""
+    return [
+        evals.ConceptRows(
+            str(i),
+            0.1 * noise(n, width, seed=i),
+            0.1 * noise(n, width, seed=50 + i) + shift * torch.eye(width)[i],
+        )
+        for i in range(count)
+    ]
+
+
+def test_mpc_finds_planted_codes_and_not_their_rotation():
+    found = evals.mpc(Linear(torch.eye(64)), concepts(1), detail=True)
+    assert (found.value > 0.97).all()
+    assert found.code.tolist() == [*range(6)] * 2
+    assert values(evals.mpc(Linear(rotation(64)), concepts(1))).max() < 0.92
+    flipped = Linear(-torch.eye(64))
+    assert (
+        values(evals.mpc(flipped, concepts(1))).min()
+        > 0.97
+        > 0.4
+        > values(evals.mpc(flipped, concepts(1), absolute=False)).max()
+    )
+
+
+def test_on_noise_held_out_mpc_is_zero_and_the_papers_is_not():
+    unrelated = Linear(noise(2000, 64), transform=lambda z: torch.sin(300 * z))
+    table = evals.mpc(unrelated, concepts(1, n=25, count=20)).set_index("metric")
+    assert table.low["mpc_held_out"] < 0 < table.high["mpc_held_out"] < 0.08
+    assert table.low["mpc"] > 0.4
+
+
+def test_mpc_is_algorithm_1(plain):
+    conca, pairs = tiny.conca(), tml.read_pairs().groupby("concept").head(9)[:45]
+    correlations = []
+    for _, rows in pairs.groupby("concept", sort=False):
+        acts = tml.capture(plain, [*rows.source, *rows.target], 1)
+        x = (acts.tensor - acts.tensor.mean(dim=1, keepdim=True)).double()
+        logits = LogisticRegression(C=1e-4, tol=1e-10).fit(x, [0] * 9 + [1] * 9).decision_function(x)
+        correlations.append(np.abs(np.corrcoef(logits, conca.encode(acts).exp().T)[0, 1:]))
+    wanted = np.array(correlations)[linear_sum_assignment(correlations, maximize=True)].mean()
+    for batch_tokens in (1, 4096):
+        captured = evals.capture_pairs(plain, pairs, like=conca, batch_tokens=batch_tokens)
+        assert values(evals.mpc(conca, captured))["mpc"] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_huge_and_dead_codes_and_repeated_pairs_do_no_harm():
+    weight = torch.eye(64) * torch.tensor([1e4, 0] * 32)[:, None]
+    assert evals.mpc(Linear(weight), concepts(1), detail=True).value.between(-1, 1).all()
+    once = concepts(0.1)
+    twice = [
+        evals.ConceptRows(c.name, c.source.repeat(2, 1), c.target.repeat(2, 1), np.arange(120) >= 60)
+        for c in once
+    ]
+    held_out = [values(evals.mpc(Linear(torch.eye(64)), given))["mpc_held_out"] for given in (once, twice)]
+    assert held_out[0] == pytest.approx(held_out[1], abs=1e-5)
+
+
+@pytest.mark.parametrize(("groups", "transform"), [(1, lambda z: z), (4, lambda z: z), (1, torch.relu)])
+def test_rank_fraction_is_algorithm_2(groups, transform):
+    dictionary, (concept,) = Linear(noise(84, 64), transform=transform), concepts(1, n=9, count=1)
+    dictionary.n_groups, shares = groups, []
+    for a, b in zip(*(dictionary.encode(rows).reshape(9 * groups, -1) for rows in concept[1:3]), strict=True):
+        top = (a - b).abs().topk(8 // groups).indices.numpy()
+        change = np.abs(rankdata(a) - rankdata(b))[top] / len(a)
+        shares += [np.mean(change > threshold) for threshold in (0.1, 0.2, 0.3, 0.4, 0.5)]
+    assert evals.rank_fraction(dictionary, [concept], k=8).value[0] == pytest.approx(np.mean(shares))
+
+
+def test_rank_fraction_is_zero_for_a_common_shift_and_near_one_for_unrelated_rows():
+    same = [evals.ConceptRows("a", noise(9, 512), noise(9, 512) + 3)]
+    unrelated = [evals.ConceptRows("a", noise(9, 512), noise(9, 512, seed=1))]
+    assert evals.rank_fraction(Linear(torch.eye(512)), same).value[0] < 0.001
+    assert evals.rank_fraction(Linear(torch.eye(512)), unrelated).value[0] > 0.99
+
+
+def test_sufficiency_beside_its_control():
+    clear, none = (values(evals.sufficiency(concepts(shift))) for shift in (5, 0))
+    assert (clear["entropy_bits"] < 0.1, clear["accuracy"]) == (True, 1)
+    assert min(none["entropy_bits"], clear["entropy_bits_shuffled"]) > 0.9
+    assert [none["accuracy"], clear["accuracy_shuffled"]] == pytest.approx([0.5, 0.5], abs=0.12)
+
+
+def test_diversity_finds_the_few_tokens_that_complete_the_space():
+    atoms = noise(3000, 12)
+    atoms[10:, 10:] = 0
+    flat = tml.Unembedding(atoms[10:], torch.arange(2990))
+    last = (
+        evals.diversity(tml.Unembedding(atoms, torch.arange(3000)))
+        .query("index == 11")
+        .set_index("selection")
+        .value
+    )
+    assert last["pivoted"] > 0.1 > 1e-6 > last["random"]
+    assert evals.diversity(flat).query("index == 10").value.max() < 1e-6
+
+
+def test_alignment_finds_planted_partners_and_nothing_in_noise():
+    order, rows = torch.randperm(16, generator=torch.Generator().manual_seed(0)), noise(2000, 16)
+    own = Linear(torch.eye(16) * (torch.arange(16) != 3)[:, None])
+    table = evals.align(own, Linear(-2 * torch.eye(16)[order]), rows)
+    assert table.match.isna().tolist() == [i == 3 for i in range(16)]
+    found = table.dropna()
+    assert found.match.tolist() == order.argsort()[found.code.to_numpy().copy()].tolist()
+    np.testing.assert_allclose(found[["correlation", "cosine"]], -1, atol=1e-5)
+    unrelated = Linear(noise(3000, 16), transform=lambda z: torch.sin(300 * z))
+    assert evals.align(own, unrelated, rows, codes=range(4, 16)).correlation.abs().mean() < 0.05
