@@ -1,4 +1,4 @@
-"""The few-shot study on 32,768 codes, beside a loop of scikit-learn's LogisticRegressionCV on the same draws."""
+"""The few-shot study on 32,768 codes, beside a loop of LogisticRegressionCV on the same draws."""
 
 import warnings
 

@@ -119,3 +119,10 @@ def test_alignment_finds_planted_partners_and_nothing_in_noise():
     np.testing.assert_allclose(found[["correlation", "cosine"]], -1, atol=1e-5)
     unrelated = Linear(noise(3000, 16), transform=lambda z: torch.sin(300 * z))
     assert evals.align(own, unrelated, rows, codes=range(4, 16)).correlation.abs().mean() < 0.05
+
+
+def test_only_the_linear_mpc_ignores_the_scale_of_codes():
+    small, large = (Linear(scale * torch.eye(64)) for scale in (0.1, 20))
+    assert evals.mpc(small, concepts(1)).value[0] > evals.mpc(large, concepts(1)).value[0] + 0.2
+    a, b = (values(evals.mpc(d, concepts(1), exponentiate=False))["mpc_linear"] for d in (small, large))
+    assert a == pytest.approx(b, abs=1e-5)

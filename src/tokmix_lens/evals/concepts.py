@@ -39,7 +39,8 @@ def mpc(
         concepts: From `capture_pairs`.
         c: The probes' inverse penalty, as in scikit-learn, on rows in raw units.
         absolute: Let a code match with either sign.
-        exponentiate: Correlate with `exp(z)`, as the paper does for SAEs too.
+        exponentiate: Correlate with `exp(z)`, as the paper does for SAEs too. That favours codes of small
+            spread; without it the metrics are called `mpc_linear`, and ignore a code's scale.
         splits: Random halvings to average over.
         seed: Fixes them.
         detail: A row for each concept, with the `code` matched on all rows.
@@ -73,8 +74,9 @@ def mpc(
         matches.append(linear_sum_assignment(np.abs(on_fit) if absolute else on_fit, maximize=True)[1])
         found.append(on_test[each, matches[-1]] * (np.sign(on_fit[each, matches[-1]]) if absolute else 1))
     names = [concept.name for concept in concepts]
+    metric = "mpc" if exponentiate else "mpc_linear"
     table = pd.concat(
-        [scores("mpc", names, found[0]), scores("mpc_held_out", names, np.mean(found[1:], axis=0))]
+        [scores(metric, names, found[0]), scores(f"{metric}_held_out", names, np.mean(found[1:], axis=0))]
     )
     return summarised(table.assign(code=np.tile(matches[0], 2)), detail)
 

@@ -155,21 +155,20 @@ class Bench:
 
     def scores(self, dictionaries: Mapping[str, Dictionary]) -> pd.DataFrame:
         """A row for each dictionary, metric and item."""
-        seeded = {"seed": self.seed}
-        jobs: dict[str, tuple[Any, dict[str, Any]]] = {
-            "mpc": (self.concepts, seeded),
-            "rank_fraction": (self.concepts, {}),
-            "reconstruction": (self.rows, {}),
-            "few_shot": (self.tasks, seeded),
-            "shifted": (self.tasks, {}),
-            "sparse_probing": (self.tasks, {}),
-        }
+        jobs: list[tuple[str, Any, dict[str, Any]]] = [
+            ("mpc", self.concepts, {"seed": self.seed}),
+            ("mpc", self.concepts, {"seed": self.seed, "exponentiate": False}),
+            ("rank_fraction", self.concepts, {}),
+            ("reconstruction", self.rows, {}),
+            ("few_shot", self.tasks, {"seed": self.seed}),
+            ("shifted", self.tasks, {}),
+            ("sparse_probing", self.tasks, {}),
+        ]
+        named = tqdm(dictionaries.items(), desc="compare", delay=1, leave=False, disable=not self.progress)
         tables = [
             getattr(evals, job)(dictionary, given, detail=True, **options).assign(dictionary=name)
-            for name, dictionary in tqdm(
-                dictionaries.items(), desc="compare", delay=1, leave=False, disable=not self.progress
-            )
-            for job, (given, options) in jobs.items()
+            for name, dictionary in named
+            for job, given, options in jobs
             if job in self.only
         ]
         if "fidelity" in self.only:

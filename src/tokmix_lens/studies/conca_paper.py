@@ -340,7 +340,12 @@ class _Reproduction:
                 c._replace(source=_clipped(c.source, clip), target=_clipped(c.target, clip)) for c in concepts
             ]
             rows = _clipped(rows, clip)
-        return pd.concat([evals.mpc(conca, concepts), evals.reconstruction(conca, rows)])
+        return pd.concat(
+            [
+                *(evals.mpc(conca, concepts, exponentiate=e) for e in (True, False)),
+                evals.reconstruction(conca, rows),
+            ]
+        )
 
 
 def _whole(dictionary: Any) -> Any:

@@ -12,6 +12,8 @@ from tokmix_lens.evals.intervals import ratio_interval, summarised
 _METRICS = {
     "mpc": ("Pearson r", 1),
     "mpc_held_out": ("Pearson r", 1),
+    "mpc_linear": ("Pearson r", 1),
+    "mpc_linear_held_out": ("Pearson r", 1),
     "rank_fraction": ("share of codes", -1),
     "mse": ("raw units squared, summed over dimensions", -1),
     "error_norm": ("raw units", -1),
