@@ -29,7 +29,7 @@ def align(
 ) -> pd.DataFrame:
     """For each code of `a`, the code of `b` whose values follow it most closely.
 
-    The match is chosen on half of the texts and scored on the rest, since among thousands of codes one
+    The match is chosen on half of the rows and scored on the rest, since among thousands of codes one
     correlates by chance.
 
     Args:
