@@ -145,4 +145,4 @@ def test_reproduce(capsys, tmp_path):
     )
     assert run(capsys, *args, "--part", "diagnostics")[0] == 0
     assert pd.read_csv(tmp_path / "out" / "sufficiency.csv")["item"].nunique() == 23
-    assert "other 'width'" in run(capsys, *args, "--set", "width=8")[2]
+    assert "other 'width'" in run(capsys, *args, "--set", "width=64")[2]

@@ -73,6 +73,9 @@ def test_tasks_that_cannot_be_scored_say_why():
     table = pd.DataFrame({"text": [f"t{i}" for i in range(30)], "label": [0, 1] * 15})
     with pytest.warns(UserWarning, match="30 of 60 rows repeat a text"):
         split_task("a", pd.concat([table, table]), 9, 9, 0)
+    grouped = table.assign(group=[*range(20), *range(10)])
+    with pytest.warns(UserWarning, match="10 training rows share a group"):
+        assert split_task("a", (grouped[:20], grouped[20:]), 99, 99, 0).train.index.min() == 10
     for task, message in [
         (table.assign(label=[0, 1, 2] * 10), "must have two classes"),
         (table[:9], "needs 4 texts of each class"),

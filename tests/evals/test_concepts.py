@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -126,3 +127,15 @@ def test_only_the_linear_mpc_ignores_the_scale_of_codes():
     assert evals.mpc(small, concepts(1)).value[0] > evals.mpc(large, concepts(1)).value[0] + 0.2
     a, b = (values(evals.mpc(d, concepts(1), exponentiate=False))["mpc_linear"] for d in (small, large))
     assert a == pytest.approx(b, abs=1e-5)
+
+
+def test_pairs_that_share_a_word_stay_on_one_side(plain):
+    words = tml.read_pairs().source[:44].tolist()
+    onto_four = pd.DataFrame({"concept": "a", "source": words[:40], "target": words[40:] * 10})
+    crossed = pd.DataFrame([("b", s, t) for s in words[:5] for t in words[5:10]], columns=onto_four.columns)
+    captured = evals.capture_pairs(plain, pd.concat([onto_four, crossed]), site=1)
+    for train, test in captured[0].splits(0.5, 5, np.random.default_rng(0)):
+        assert (len(train), len(test)) == (20, 20)
+        assert not {*onto_four.target[train]} & {*onto_four.target[test]}
+    with pytest.warns(UserWarning, match="'b' share so many words"):
+        assert evals.mpc(tiny.conca(), captured).n.tolist() == [2, 1]

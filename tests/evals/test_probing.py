@@ -81,3 +81,19 @@ def test_a_long_text_keeps_its_end_and_equal_ends_do_not_leak(plain):
     assert len(task.test) < len(task.train)
     with pytest.raises(TypeError, match="capture_tasks"):
         evals.few_shot(tiny.conca(), table)
+
+
+def test_one_tasks_interval_allows_for_its_groups_and_its_draws():
+    groups, covered = torch.arange(200) // 10, []
+    for seed in range(20):
+        train, test = (
+            noise(20, 8, seed=s)[groups] + 0.1 * noise(200, 8, seed=s + 200) for s in (seed, seed + 99)
+        )
+        task = evals.TaskRows("a", train, groups % 2 == 1, test, groups % 2 == 1, False, groups.numpy())
+        row = evals.sparse_probing(Linear(torch.eye(8)), task, ks=1).iloc[0]
+        covered.append(row.low < 0.5 < row.high)
+    assert sum(covered) >= 17
+    rows = pd.concat(
+        evals.few_shot(Linear(torch.eye(64)), tasks(3, 1), shots=4, seed=seed) for seed in range(20)
+    )
+    assert rows.eval("low < value.mean() < high").sum() >= 17

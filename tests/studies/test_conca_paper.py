@@ -36,7 +36,12 @@ def test_a_stopped_reproduction_goes_on_to_the_same_tables(plain, tmp_path, monk
     resumed = tml.reproduce_conca(plain, CORPUS, tmp_path / "cut", parts=["tables"], **SMALL)
     pd.testing.assert_frame_equal(resumed["comparison"], whole["comparison"])
     assert kinds == ["topk", "batchtopk", "batchtopk", "p_anneal"]
-    for changes in ({"width": 32}, {"pairs": None}):
+    with pytest.raises(FileExistsError, match="other 'corpus'"):
+        tml.reproduce_conca(plain, CORPUS[:-1], tmp_path / "cut", **SMALL)
+    with pytest.raises(ValueError, match="32 equal groups"):
+        tml.reproduce_conca(plain, CORPUS, tmp_path / "never", **SMALL | {"width": 80})
+    assert not (tmp_path / "never").exists()
+    for changes in ({"width": 128}, {"pairs": None}):
         with pytest.raises(FileExistsError, match=f"other '{next(iter(changes))}'"):
             tml.reproduce_conca(plain, CORPUS, tmp_path / "cut", **SMALL | changes)
 

@@ -18,7 +18,7 @@ _FEWEST = 4
 
 
 class Split(NamedTuple):
-    """Tables of `text` and a boolean `label`."""
+    """Tables of `text`, a boolean `label`, and `group`."""
 
     train: pd.DataFrame
     test: pd.DataFrame
@@ -63,7 +63,13 @@ def split_task(name: str, task: Any, n_train: int, n_test: int, seed: int) -> Sp
                 f"Task {name!r} is trained on the labels {listing(sorted(set(train['label'])))} and tested "
                 f"on {listing(sorted(set(test['label'])))}. Spell them alike."
             )
-        train = train[~train["text"].isin(test["text"])]
+        if (shared := train["group"].isin(test["group"]) & ~train["text"].isin(test["text"])).any():
+            warnings.warn(
+                f"Task {name!r}: {shared.sum()} training rows share a group with a test row, and are left "
+                "out.",
+                stacklevel=4,
+            )
+        train = train[~shared & ~train["text"].isin(test["text"])]
     else:
         table = _cleaned(name, task)
         # Groups take turns within each class, so that both sides get both classes.
@@ -80,7 +86,7 @@ def split_task(name: str, task: Any, n_train: int, n_test: int, seed: int) -> Sp
                 f"Task {name!r} needs {_FEWEST} texts of each class on each side of its split, but one has "
                 f"{fewest}. Add texts or groups."
             )
-        sides.append(pd.DataFrame({"text": side["text"], "label": side["label"] == classes[1]}))
+        sides.append(side.assign(label=side["label"] == classes[1]))
     return Split(sides[0], sides[1], shifted)
 
 
@@ -116,4 +122,4 @@ def _cleaned(name: str, given: Any) -> pd.DataFrame:
             f"Task {name!r} must have two classes, but has {listing(kept['label'].unique())}. Make a task "
             "for each class against the rest."
         )
-    return kept if "group" in kept else kept.assign(group=kept.index)
+    return kept if "group" in kept else kept.assign(group=kept["text"])

@@ -32,7 +32,7 @@ def mpc(
 
     `mpc` is the paper's algorithm 1: probes, matching and scoring all use the same rows, so the best of many
     codes scores well by chance. `mpc_held_out` fits, matches and takes the sign on half of each concept's
-    distinct pairs, and scores on the rest; on noise it is zero.
+    pairs, and scores on the rest, which share no word with them; on noise it is zero.
 
     Args:
         dictionary: Any.
@@ -54,12 +54,13 @@ def mpc(
     check_count("splits", splits)
     # By round (all rows, then each halving), concept and code; the second also says where it is scored.
     fitted, scored = (torch.empty(1 + splits, len(concepts), dictionary.n_codes) for _ in range(2))
+    divisible = []
     for i, concept in enumerate(concepts):
-        n, random = len(concept.source), np.random.default_rng([seed, i])
+        n, halves = len(concept.source), concept.splits(0.5, splits, np.random.default_rng([seed, i]))
         x = torch.cat([as_seen(concept.source), as_seen(concept.target)])
         z = torch.cat([codes_of(dictionary, concept.source), codes_of(dictionary, concept.target)])
-        halves = [np.array_split(random.permutation(concept.distinct()), 2) for _ in range(splits)]
-        for turn, pairs in enumerate([[np.arange(n)] * 2, *halves]):
+        divisible += [i] if halves else []
+        for turn, pairs in enumerate([(np.arange(n), np.arange(n)), *halves]):
             train, test = (torch.from_numpy(np.append(half, half + n)) for half in pairs)
             kernels = logistic.kernels(x[train], x[test])
             probe = logistic.fit(kernels[0], train >= n, c)
@@ -69,16 +70,20 @@ def mpc(
                 values = values.sub_(values.amax(dim=0)).expm1_() if exponentiate else values
                 into[turn, i] = correlations(probe.logits(kernel), values).cpu()
 
-    found, matches, each = [], [], np.arange(len(concepts))
-    for on_fit, on_test in zip(fitted.numpy(), scored.numpy(), strict=True):
-        matches.append(linear_sum_assignment(np.abs(on_fit) if absolute else on_fit, maximize=True)[1])
-        found.append(on_test[each, matches[-1]] * (np.sign(on_fit[each, matches[-1]]) if absolute else 1))
-    names = [concept.name for concept in concepts]
-    metric = "mpc" if exponentiate else "mpc_linear"
-    table = pd.concat(
-        [scores(metric, names, found[0]), scores(f"{metric}_held_out", names, np.mean(found[1:], axis=0))]
-    )
-    return summarised(table.assign(code=np.tile(matches[0], 2)), detail)
+    names, metric = np.array([concept.name for concept in concepts]), "mpc" if exponentiate else "mpc_linear"
+    found, codes = _matched(fitted[0].numpy(), scored[0].numpy(), absolute)
+    tables = [scores(metric, names, found).assign(code=codes)]
+    if divisible:
+        rounds = zip(fitted[1:, divisible].numpy(), scored[1:, divisible].numpy(), strict=True)
+        held_out = np.mean([_matched(*each, absolute)[0] for each in rounds], axis=0)
+        tables.append(scores(f"{metric}_held_out", names[divisible], held_out).assign(code=codes[divisible]))
+    return summarised(pd.concat(tables), detail)
+
+
+def _matched(on_fit: np.ndarray, on_test: np.ndarray, absolute: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each concept's test correlation with the code, and the sign, that fitting gives it; and that code."""
+    pairing = linear_sum_assignment(np.abs(on_fit) if absolute else on_fit, maximize=True)
+    return on_test[pairing] * (np.sign(on_fit[pairing]) if absolute else 1), pairing[1]
 
 
 def correlations(target: Float[Tensor, "n"], columns: Float[Tensor, "n k"]) -> Float[Tensor, "k"]:

@@ -27,6 +27,8 @@ def diversity(head: Unembedding, *, candidates: int = 16384, draws: int = 3, see
     Returns:
         The singular values by `index`, with the `selection` `"pivoted"` and, as the control, `"random"`.
     """
+    if not isinstance(head, Unembedding):
+        raise TypeError(f"Wanted unembedding(model, basis='raw'), but got a {type(head).__name__}.")
     n_tokens, width = head.shape
     if min(n_tokens, check_count("candidates", candidates)) <= width:
         raise ValueError(
@@ -59,9 +61,8 @@ def sufficiency(
     for i, concept in enumerate(checked(concepts, ConceptRows, "capture_pairs")):
         n, random = len(concept.source), np.random.default_rng([seed, i])
         x, found = torch.cat([as_seen(concept.source), as_seen(concept.target)]), []
-        for _ in range(check_count("splits", splits)):
-            pairs = random.permutation(concept.distinct())
-            train, test = (np.append(part, part + n) for part in np.split(pairs, [round(0.7 * len(pairs))]))
+        for pairs in concept.splits(0.7, check_count("splits", splits), random):
+            train, test = (np.append(part, part + n) for part in pairs)
             own, other = logistic.kernels(x[train], x[test])
             y = torch.from_numpy(
                 (np.arange(2 * n) >= n) ^ np.tile([np.zeros(n, bool), random.permutation(n) < n // 2], 2)
@@ -69,16 +70,24 @@ def sufficiency(
             logits = logistic.fit(own, y[:, train], c).logits(other)
             bits = torch.distributions.Bernoulli(logits=logits).entropy().mean(dim=1) / np.log(2)
             found.append(torch.cat([bits, ((logits > 0) == y[:, test]).double().mean(dim=1)]))
+        if not found:
+            continue
         metrics = ("entropy_bits", "entropy_bits_shuffled", "accuracy", "accuracy_shuffled")
         tables += [
             scores(m, [concept.name], [v])
             for m, v in zip(metrics, torch.stack(found).mean(dim=0).tolist(), strict=True)
         ]
+    if not tables:
+        raise ValueError("No concept has pairs that can be held out. Add pairs of other words.")
     return summarised(pd.concat(tables), detail)
 
 
 def tsne(dictionary: Dictionary, task: TaskRows, *, seed: int = 0) -> pd.DataFrame:
     """A task's test rows laid out by t-SNE on their codes: `x`, `y` and `label`."""
+    if not isinstance(task, TaskRows):
+        raise TypeError(
+            f"Wanted one of the tasks that capture_tasks returns, but got a {type(task).__name__}."
+        )
     z = codes_of(dictionary, task.test)
     kernel = logistic.kernels(z, z[:1])[0]
     distances = (kernel.diagonal()[:, None] + kernel.diagonal() - 2 * kernel).clamp(min=0).sqrt().numpy()

@@ -1,12 +1,15 @@
 """Capture word pairs and tasks once, for any number of dictionaries at one site."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -29,10 +32,29 @@ class ConceptRows(NamedTuple):
     target: Given
     repeated: Bool[np.ndarray, "n"] | None = None
     """Pairs that have come before. Held-out figures leave them out."""
+    groups: Int[np.ndarray, "n"] | None = None
+    """Equal for pairs that are linked by shared words, which stay on one side of a split."""
 
-    def distinct(self) -> np.ndarray:
-        """The numbers of the pairs that are not repeats."""
-        return np.arange(len(self.source)) if self.repeated is None else np.flatnonzero(~self.repeated)
+    def splits(
+        self, share: float, count: int, random: np.random.Generator
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Numbers of pairs to fit on, about this `share`, and to test on. Empty if there is no way."""
+        pairs = np.arange(len(self.source)) if self.repeated is None else np.flatnonzero(~self.repeated)
+        group = pd.factorize(pairs if self.groups is None else self.groups[pairs])[0]
+        sizes, found = np.bincount(group), []
+        for _ in range(20 * count):
+            order = random.permutation(len(sizes))
+            fitted = np.isin(group, order[sizes[order].cumsum() - sizes[order] / 2 <= share * len(pairs)])
+            if min(fitted.sum(), (~fitted).sum()) >= min(2, round((1 - share) * len(pairs))):
+                found.append((pairs[fitted], pairs[~fitted]))
+            if len(found) == count:
+                return found
+        warnings.warn(
+            f"The pairs of {self.name!r} share so many words that none can be held out, so held-out figures "
+            "leave it out.",
+            stacklevel=3,
+        )
+        return []
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +67,8 @@ class TaskRows:
     test: Given
     test_labels: Bool[Tensor, "n_test"]
     shifted: bool = False
+    test_groups: Int[np.ndarray, "n_test"] | None = None
+    """Numbered from 0, and equal for test rows that are not independent."""
 
     def __repr__(self) -> str:
         return f"TaskRows({self.name!r}, {len(self.train)} rows to train on, {len(self.test)} to test on)"
@@ -58,15 +82,15 @@ def capture_pairs(model: Any, pairs: Any = None, **options: Any) -> list[Concept
     table = read_pairs(pairs)
     numbers, words = pd.concat([table["source"], table["target"]]).factorize()
     acts, numbers = capture(model, list(words), pool="last", **options), numbers.reshape(2, -1)
-    return [
-        ConceptRows(
-            str(name),
-            acts[numbers[0, rows.index]],
-            acts[numbers[1, rows.index]],
-            rows.duplicated().to_numpy(),
+    concepts = []
+    for name, rows in table.groupby("concept", sort=False):
+        source, target = numbers[:, rows.index]
+        links = coo_array((np.ones(len(rows)), (source, target)), shape=(len(words), len(words)))
+        groups = connected_components(links, directed=False)[1][source]
+        concepts.append(
+            ConceptRows(str(name), acts[source], acts[target], rows.duplicated().to_numpy(), groups)
         )
-        for name, rows in table.groupby("concept", sort=False)
-    ]
+    return concepts
 
 
 def capture_tasks(
@@ -130,7 +154,13 @@ def capture_tasks(
         acts = capture(model, train + test, site, bos=bos, max_length=limit, progress=False)
         captured.append(
             TaskRows(
-                name, acts[: len(train)], labels[0], acts[len(train) :][unseen], labels[1], split.shifted
+                name,
+                acts[: len(train)],
+                labels[0],
+                acts[len(train) :][unseen],
+                labels[1],
+                split.shifted,
+                split.test["group"][unseen].factorize()[0],
             )
         )
     return captured

@@ -27,7 +27,7 @@ def few_shot(
     tasks: list[TaskRows],
     *,
     shots: Sequence[int] = SHOTS,
-    draws: int = 3,
+    draws: int | None = None,
     seed: int = 0,
     detail: bool = False,
 ) -> pd.DataFrame:
@@ -35,15 +35,18 @@ def few_shot(
 
     Each of `draws` samples has as many rows of one class as of the other, and is the same for every
     dictionary.
+    By default there are 3 for each task, or 20 if there is only one.
     """
-    check_count("draws", draws)
+    alone = sum(not task.shifted for task in checked(tasks, TaskRows, "capture_tasks")) == 1
+    n_draws = check_count("draws", (20 if alone else 3) if draws is None else draws)
+    shots = np.atleast_1d(shots).tolist()
     if any(check_count("shots", n) < 4 or n % 2 for n in shots):
         raise ValueError(f"shots must be even numbers of at least 4, but are {shots!r}.")
 
     def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
         own, other = logistic.kernels(train, test)
         for n in shots:
-            chosen = drawn_rows(task.train_labels, n, draws, seed)
+            chosen = drawn_rows(task.train_labels, n, n_draws, seed)
             if chosen is None:
                 warnings.warn(
                     f"Task {task.name!r} has too few rows for {n} shots, and is left out of that figure.",
@@ -91,7 +94,7 @@ def sparse_probing(
 
     def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
         strength = correlations(task.train_labels.float(), train).abs()
-        for k in ks:
+        for k in np.atleast_1d(ks).tolist():
             chosen = strength.topk(min(check_count("ks", k), len(strength))).indices
             spread = train[:, chosen].std(dim=0)
             # In float64, so that test rows with equal codes stay tied.
@@ -110,26 +113,34 @@ def _scored(
     predict: Callable[[TaskRows, Codes, Codes], Predictions],
     detail: bool,
 ) -> pd.DataFrame:
-    """The interval is over tasks or, where there is only one, over its test rows."""
-    found: dict[str, dict[str, np.ndarray]] = {}
+    """The interval is over tasks, if there are several."""
+    found: dict[str, dict[TaskRows, np.ndarray]] = {}
     for task in checked(tasks, TaskRows, "capture_tasks"):
         if task.shifted == is_shifted:
             for metric, logits in predict(
                 task, codes_of(dictionary, task.train), codes_of(dictionary, task.test)
             ):
                 draws = [auc_by_row(row, task.test_labels.numpy()) for row in np.atleast_2d(logits.numpy())]
-                found.setdefault(metric, {})[task.name] = np.mean(draws, axis=0)
+                found.setdefault(metric, {})[task] = np.array(draws)
     if not found:
         wanted = "shifted: a (train, test) pair" if is_shifted else "a single table with enough rows"
         raise ValueError(f"None of these tasks is {wanted}. Add one to capture_tasks.")
-    tables = []
-    for metric, by_task in found.items():
-        (name, rows), *others = by_task.items()
-        if others:
-            tables.append(scores(metric, list(by_task), [values.mean() for values in by_task.values()]))
-        else:
-            tables.append(scores(metric, [f"{name}, test row {i}" for i in range(len(rows))], rows))
+    tables = [
+        scores(metric, [task.name for task in by_task], [values.mean() for values in by_task.values()])
+        if len(by_task) > 1
+        else _within_task(metric, *by_task.popitem())
+        for metric, by_task in found.items()
+    ]
     return summarised(pd.concat(tables), detail)
+
+
+def _within_task(metric: str, task: TaskRows, values: Float[np.ndarray, "draws n_test"]) -> pd.DataFrame:
+    """Items are groups of test rows. Several draws each get their own share of those, so that both vary."""
+    rows = np.arange(values.shape[1])
+    item = rows if task.test_groups is None else task.test_groups
+    item = item % len(values) if len(values) > 1 else item
+    names = [f"{task.name}, test part {i}" for i in range(item.max() + 1)]
+    return scores(metric, names, np.bincount(item, values[item % len(values), rows]), np.bincount(item))
 
 
 def auc_by_row(logits: Float[np.ndarray, "n"], y: Bool[np.ndarray, "n"]) -> Float[np.ndarray, "n"]:

@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hosts.base import Host
+from tokmix_lens.hooks.slots import attached
 from tokmix_lens.steering.dictionary import Dictionary
 
 
@@ -12,6 +14,7 @@ def shared_reading(
     host: Host, named: Mapping[str, Any], bos: bool | None, max_length: int | None
 ) -> tuple[Site, bool, int | None]:
     """The site, `bos` and `max_length` that suit them all, unless the last two are given."""
+    check_unhooked(host)
     if not named:
         raise ValueError("There are no dictionaries. Pass at least one, such as {'conca': conca}.")
     for name, dictionary in named.items():
@@ -38,3 +41,12 @@ def shared_reading(
     if max_length is None and lengths:
         max_length = min(*lengths, host.n_ctx or lengths[0])
     return next(iter(sites.values())), all(starts.values()) if bos is None else bos, max_length
+
+
+def check_unhooked(host: Host) -> None:
+    """Refuse a model that still has one of our hooks."""
+    if left_on := attached(host):
+        raise ValueError(
+            f"{listing(left_on)} is on the model, and would change every figure. Call clear_hooks(model) "
+            "first."
+        )

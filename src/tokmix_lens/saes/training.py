@@ -150,6 +150,8 @@ def _untrained(kind: str, d_model: int, width: int, steps: int, options: dict[st
             "anneal_end": steps,
         },
     }
+    if not 0 < options.get("k", 1) <= width:
+        raise ValueError(f"k must be from 1 to the width, {width}, but is {options['k']!r}.")
     sae_class, config_class = get_sae_training_class(kind)
     known = {field.name for field in fields(config_class)} - {field.name for field in fields(SAEConfig)}
     if unknown := sorted(options.keys() - known):

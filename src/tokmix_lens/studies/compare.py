@@ -13,11 +13,10 @@ from tokmix_lens.conca.controls import controls
 from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.data.pairs import read_pairs
-from tokmix_lens.evals.sharing import shared_reading
+from tokmix_lens.evals.sharing import check_unhooked, shared_reading
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.prompts import Texts
-from tokmix_lens.hooks.slots import attached
 from tokmix_lens.hooks.windows import open_corpus
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.studies.verdicts import judged
@@ -111,11 +110,7 @@ class Bench:
         if not self.only or self.only - set(EVALUATIONS):
             raise ValueError(f"only must be some of {listing(EVALUATIONS)}, but is {only!r}.")
         host = host_of(model)
-        if left_on := attached(host):
-            raise ValueError(
-                f"{listing(left_on)} is on the model, and would change every figure. Call clear_hooks(model) "
-                "first."
-            )
+        check_unhooked(host)
         reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length, "progress": progress}
         self.tasks, self.concepts = [], []
         if self.only & {"few_shot", "shifted", "sparse_probing"}:

@@ -21,8 +21,9 @@ from tokmix_lens.core.checks import check_choice, check_count
 from tokmix_lens.core.spreadsheets import write_csv
 from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.data.pairs import read_pairs
-from tokmix_lens.data.tasks import named_tasks
+from tokmix_lens.data.tasks import named_tasks, split_task
 from tokmix_lens.evals.intervals import summarised
+from tokmix_lens.evals.sharing import check_unhooked
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, stream
 from tokmix_lens.hooks.head import unembedding
@@ -37,6 +38,7 @@ from tokmix_lens.studies.workspace import Workspace, digest, opened
 
 PARTS = ("tables", "diagnostics", "synthetic", "ablation")
 _EVALUATION_TEXTS = 200
+_HASHED_TEXTS = 20_000
 _VARIANTS = ("layer", "group", "batch")
 _RIVALS = ("topk", "batchtopk", "p_anneal")
 
@@ -126,7 +128,8 @@ def reproduce_conca(
         raise ValueError(
             "The corpus is read more than once, and a generator can't be. Pass a list, a file or a data set."
         )
-    origin, texts = site_origins(host, ["final"])["final"], list(islice(source, _EVALUATION_TEXTS + 1))
+    check_unhooked(host)
+    origin, texts = site_origins(host, ["final"])["final"], list(islice(source, _HASHED_TEXTS))
     if origin.processing != "raw":
         raise ValueError(
             "The paper uses raw weights, and this model's are processed. Load it with load_model."
@@ -136,12 +139,24 @@ def reproduce_conca(
             f"The corpus needs more than its {_EVALUATION_TEXTS} documents for evaluation, but has "
             f"{len(texts)}."
         )
-    given = {"corpus": texts[:-1], "pairs": read_pairs(pairs, encoding=encoding), "tasks": named_tasks(tasks)}
+    given = {"corpus": texts, "pairs": read_pairs(pairs, encoding=encoding), "tasks": named_tasks(tasks)}
+    # A mistake must come out before the folder is tied to these settings.
+    ConCAConfig(width=size.width, lr=size.lr, norm="group", groups=32, alpha=min(size.alphas))
+    for name, task in given["tasks"].items():
+        split_task(name, task, size.task_rows, size.task_rows, 0)
     settings = asdict(size) | {name: digest(value) for name, value in given.items()} | {"live": live}
     tables = {}
     with opened(Path(out).expanduser(), origin, settings) as workspace:
         job = _Reproduction(
-            model, source, workspace, size, texts[:-1], given["pairs"], given["tasks"], live, progress
+            model,
+            source,
+            workspace,
+            size,
+            texts[:_EVALUATION_TEXTS],
+            given["pairs"],
+            given["tasks"],
+            live,
+            progress,
         )
         for part in parts:
             for name, table in getattr(job, part)().items():

@@ -14,7 +14,7 @@ _METRICS = {
     "mpc_held_out": ("Pearson r", 1),
     "mpc_linear": ("Pearson r", 1),
     "mpc_linear_held_out": ("Pearson r", 1),
-    "rank_fraction": ("share of codes", -1),
+    "rank_fraction": ("share of codes", 0),  # The paper prefers less, but dead codes score 0.
     "mse": ("raw units squared, summed over dimensions", -1),
     "error_norm": ("raw units", -1),
     "fvu": ("share of variance", -1),
@@ -59,6 +59,8 @@ def _against(
     for control in controls:
         lead = better * (own["total"] - groups[control, metric]["total"].loc[own.index])
         margins[control] = ratio_interval(lead.to_numpy(), own["weight"].to_numpy())[:3]
+    if len(own) < 2:
+        return "", np.nan, np.nan, np.nan, "too few items to judge"
     lost = [control for control in controls if margins[control][2] < 0]
     unbeaten = [control for control in controls if not margins[control][1] > 0]
     control = min(lost or unbeaten or controls, key=lambda each: margins[each][0])
