@@ -1,13 +1,12 @@
-"""ConCA on Pythia-70m's final state: what a splice keeps, and the sampled penalty beside the exact one.
+"""The default ConCA on Pythia-70m's final state, and the share of top tokens that its splice keeps.
 
-Arguments: a folder for the store, which is reused; optionally the model's folder, and the number of seeds.
+Arguments: a folder for the store, which is reused, and optionally the model's folder.
 """
 
 import sys
 import time
 from itertools import islice
 
-import pandas as pd
 import torch
 
 import tokmix_lens as tml
@@ -38,21 +37,8 @@ def unseen_texts(store, n):
     return list(islice(Corpus(corpus(), None, "utf-8"), start, start + n))
 
 
-def sampled_beside_exact(rows, seeds):
-    results = []
-    for affine in (True, False):
-        for name, alpha, n in (("exact", 0.1, None), ("sampled", 0.1, 1024), ("no penalty", 0, 1024)):
-            for seed in range(seeds):
-                config = tml.ConCAConfig(alpha=alpha, penalty_rows=n, affine=affine, seed=seed)
-                history = tml.train_conca(rows, config, eval_every=1000, progress=False).history
-                fall = history.penalty.iloc[0] - history.penalty.iloc[-1]
-                results.append((affine, name, history.mse.iloc[-1], fall))
-    table = pd.DataFrame(results, columns=["affine", "penalty", "mse", "fall"])
-    return table.groupby(["affine", "penalty"]).agg(["mean", "std"])
-
-
 if __name__ == "__main__":
-    folder, name, seeds = [*sys.argv[1:], *["EleutherAI/pythia-70m", 5][len(sys.argv) - 2 :]]
+    folder, name, *_ = *sys.argv[1:], "EleutherAI/pythia-70m"
     model = tml.load_model(name, host="transformers")
     store = tml.capture(
         model,
@@ -77,5 +63,3 @@ if __name__ == "__main__":
             ),
             flush=True,
         )
-    if int(seeds):
-        print(sampled_beside_exact(store.tensor.to(model.device), int(seeds)))

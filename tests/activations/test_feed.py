@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from tokmix_lens.activations.feed import feed_of, held_out_rows
+import tokmix_lens as tml
+from tokmix_lens.activations.feed import _Table, feed_of, held_out_rows
 from tokmix_lens.activations.shuffle import one_epoch
 
 
@@ -58,3 +59,14 @@ def test_whole_texts_are_held_out_in_any_order_of_rows():
 def test_bad_data(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
         feed_of(data)
+
+
+def test_rows_that_are_moved_to_the_device_give_the_same_batches(plain, tmp_path, monkeypatch):
+    store = tml.capture(plain, tiny.corpus(30), 1, pool="tokens", to=tmp_path, shard_tokens=200)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**9, 10**9))
+    table = _Table(store, None)
+    table.move_if_small(torch.device("cpu"))
+    assert isinstance(table.data, torch.Tensor)
+    torch.testing.assert_close(
+        first_batches(table.feed(9000), 30, 50), first_batches(feed_of(store, memory=9000), 30, 50)
+    )

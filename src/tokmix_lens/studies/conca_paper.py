@@ -58,6 +58,8 @@ class Scale:
     """The most rows of each task to train on, and to test on."""
     ablation_steps: int
     alphas: tuple[float, ...]
+    settle: bool = False
+    """Give the paper's ConCAs a falling rate and averaged weights. A short run's higher rate needs them."""
 
 
 SCALES = {
@@ -73,7 +75,7 @@ SCALES = {
         20000,
         (1e-1, 5e-2, 1e-2, 5e-3, 1e-3, 5e-4, 1e-4, 5e-5),
     ),
-    "small": Scale(2048, 1200, 1024, 1e-3, 1_250_000, 128, 1, 128, 300, (1e-1, 1e-4)),
+    "small": Scale(2048, 1200, 1024, 1e-3, 1_250_000, 128, 1, 128, 300, (1e-1, 1e-4), settle=True),
 }
 
 
@@ -120,7 +122,7 @@ def reproduce_conca(
         )
     host, size = host_of(model), replace(SCALES[scale], **changes)
     for name, value in asdict(size).items():
-        if name not in ("lr", "alphas"):
+        if name not in ("lr", "alphas", "settle"):
             check_count(name, value)
     size = replace(size, max_length=min(size.max_length, host.n_ctx or size.max_length))
     source = open_corpus(host, corpus, text, encoding, True)
@@ -296,6 +298,7 @@ class _Reproduction:
     def _paper(self, **changes: Any) -> ConCAConfig:
         size = self.size
         sized = {"width": size.width, "steps": size.steps, "batch_size": size.batch_size, "lr": size.lr}
+        sized |= {"decay": size.settle, "average": size.settle}
         return ConCAConfig.paper(**sized | {"warmup": min(200, size.steps // 10)} | changes)
 
     def _conca(self, name: str, config: ConCAConfig, seed: int) -> Any:
@@ -342,9 +345,7 @@ class _Reproduction:
 
     def _cell(self, cell: dict[str, Any]) -> pd.DataFrame:
         steps = self.size.ablation_steps
-        config = self._paper(
-            steps=steps, lr=self.size.lr * self.size.steps / steps, warmup=min(200, steps // 10), **cell
-        )
+        config = self._paper(steps=steps, warmup=min(200, steps // 10), **cell)
         try:
             conca = _whole(train_conca(self._data, config, eval_every=steps, progress=False))
         except FloatingPointError:
