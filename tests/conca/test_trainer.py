@@ -89,7 +89,9 @@ def test_a_run_resumes_after_its_average_has_left_its_weights(tmp_path):
     assert not torch.equal(trained(ROWS, settings(steps=60, average=False)).decoder, whole.decoder)
 
 
-def test_ctrl_c_in_the_middle_of_an_update_keeps_a_whole_step(monkeypatch):
+def test_ctrl_c_in_the_middle_of_an_update_keeps_a_whole_step(monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     adam, calls = run.adam, []
 
     def interrupted(*args, **kwargs):
