@@ -31,5 +31,7 @@ def fit_and_test_rows(model, name, site):
 def dense_accuracy(fit, test):
     """Of a dense probe that is tuned on the last 800 of the rows to fit, then refitted on them all."""
     x, y = fit[0].tensor, fit[1]
-    predicted = dense_probe(Labelled(x[:3200], y[:3200]), Labelled(x[3200:], y[3200:]), test[0].tensor)
+    predicted = dense_probe(Labelled(x[:3200], y[:3200]), Labelled(x[3200:], y[3200:])).predict(
+        test[0].tensor
+    )
     return float(np.mean(predicted == test[1].numpy()))

@@ -79,7 +79,7 @@ def test_the_token_table_is_the_whole_model(setting, solver, classes):
     vectors = alpha.T @ head.atoms.numpy()
     best = table.drop_duplicates("token_id")
     assert best.label.tolist() == alpha[best.token_id].argmax(axis=1).tolist()
-    assert probe.coef_ == pytest.approx(np.diff(vectors, axis=0) if classes == 2 else vectors)
+    assert probe.coef_ == pytest.approx(np.diff(vectors, axis=0) if classes == 2 else vectors, abs=1e-7)
     assert probe.direction(0).vector.numpy() == pytest.approx(vectors[0] - vectors[1:].mean(axis=0), abs=1e-5)
     assert probe.direction(0) is probe.direction(0)
     assert probe.predict_proba(acts).sum(axis=1) == pytest.approx(1)
@@ -132,7 +132,7 @@ def test_bad_input(setting, plain):
 
 
 def test_find_mixture_picks_the_site_that_holds_the_concept(plain, examples):
-    plain.transformer.h[1].mlp.c_proj.weight.data *= 100  # Drowns what block 0 wrote.
+    plain.transformer.h[1].mlp.c_proj.weight.data[:, 9] *= 1e4  # Drowns what block 0 wrote.
     y = tml.capture(plain, examples.text, 0, pool="mean").tensor[:, 3]
     y = (y > y.median()).numpy()
     probe = tml.find_mixture(plain, examples.text, y, k=12, pool="mean", groups=examples.group)

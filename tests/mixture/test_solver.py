@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokmix_lens as tml
 from paper_recipe import fit_dense_recipe
-from tokmix_lens.mixture.logistic import fit_weights
+from tokmix_lens.mixture.logistic import Logistic, fit_weights
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import select_tokens
 
@@ -38,7 +38,7 @@ def test_no_single_exchange_improves_the_selection(seed, k):
             (a @ target.double()).T @ torch.linalg.solve(a @ metric.double() @ a.T, a @ target.double())
         )
 
-    chosen = select_tokens(atoms, metric, target, k).tolist()
+    chosen = select_tokens(atoms, metric, target, [k])[0].tolist()
     assert len(set(chosen)) == k
     others = itertools.product(range(k), set(range(40)) - set(chosen))
     assert (
@@ -130,3 +130,23 @@ def test_no_array_of_rows_by_vocabulary_is_made(solver, k):
     with Largest() as largest:
         tml.TokenMixtureProbe(atoms, k, solver=solver).fit(x, y)
     assert len(atoms) <= largest.size <= atoms.numel()
+
+
+@given(st.integers(0, 10**6))
+def test_one_run_gives_every_budget(seed):
+    x, y, atoms = problem(seed, width=30, vocab=900)
+    metric, target = x.T @ x / len(x) + 0.1 * torch.eye(30), x.T @ torch.eye(3)[y] / len(x)
+    for k, rows in zip([3, 12, 20], select_tokens(atoms, metric, target, [3, 12, 20]), strict=True):
+        assert torch.equal(rows, select_tokens(atoms, metric, target, [k])[0])
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_dense_fit_is_scikit_learns(classes):
+    from sklearn.linear_model import LogisticRegression
+
+    x, y, _ = problem(0, classes=classes)
+    weights, bias = Logistic(x.double(), y).fit(1 / (0.1 * len(x)), 0.2)
+    plain = LogisticRegression(C=0.2 if classes == 2 else 0.1, tol=1e-10, max_iter=1000).fit(x.double(), y)
+    assert (x.double() @ weights + bias).softmax(dim=1).numpy() == pytest.approx(
+        plain.predict_proba(x.double()), abs=1e-4
+    )

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tokmix_lens.core.checks import check_finite
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.vocabulary import Vocabulary
 
@@ -34,6 +36,14 @@ class Unembedding:
         # scikit-learn's clone deep-copies parameters, and a head can take gigabytes.
         return self
 
+    def rows_of(self, token_ids: Any) -> Int[Tensor, "k"]:
+        """Where these tokens' atoms are."""
+        return torch.searchsorted(self.token_ids, torch.tensor(np.asarray(token_ids)))
+
+    def atoms_at(self, token_ids: Any, origin: Origin | None) -> Float[Tensor, "k d_model"]:
+        """These tokens' atoms in a site's coordinates, in float64 on the CPU."""
+        return self.at_site(self.atoms[self.rows_of(token_ids)].double().cpu(), origin)
+
     def view(self, rows: Float[Tensor, "n d_model"], origin: Origin | None) -> Float[Tensor, "n d_model"]:
         """Rows as the atoms read them: the same from raw and from processed weights."""
         if self.basis == "raw":
@@ -55,6 +65,30 @@ class Unembedding:
             blind = inverse / inverse.norm()
             vectors = vectors - torch.outer(vectors @ blind, blind)
         return vectors
+
+
+def as_head(head: Any) -> Unembedding:
+    """A head, or a plain matrix as one."""
+    if isinstance(head, Unembedding):
+        return head
+    if not isinstance(head, Tensor | np.ndarray) or head.ndim != 2:
+        raise TypeError(
+            f"head must be unembedding(model) or a [vocab, d_model] matrix, but is a {type(head).__name__}."
+        )
+    atoms = torch.as_tensor(head).detach().float()
+    check_finite(atoms, "The head")
+    return Unembedding(atoms, torch.arange(len(atoms)))
+
+
+def check_head(head: Unembedding, origin: Origin | None, what: str = "These activations") -> None:
+    """Refuse a head that can't read rows of this origin."""
+    if head.origin is None or origin is None:
+        return
+    origin.check_model(head.origin, what, "Take the head from the same model.")
+    if head.basis == "raw" and origin.processing != "raw":
+        raise ValueError(
+            "A head in basis='raw' needs activations from raw weights, but these are from processed ones."
+        )
 
 
 def fold_head(

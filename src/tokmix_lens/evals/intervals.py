@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+
+from tokmix_lens.core.statistics import ratio_interval
 
 SUMMARY = ["value", "low", "high", "n"]
 
@@ -21,23 +22,6 @@ def scores(metric: str, items: Any, totals: Any, weights: Any = 1.0) -> pd.DataF
     )
     table.insert(2, "value", table["total"] / table["weight"])
     return table
-
-
-def ratio_interval(totals: np.ndarray, weights: np.ndarray) -> tuple[float, float, float, int]:
-    """A ratio of sums, the ends of its 95% interval, and the number of items.
-
-    With equal weights it is the usual t interval of a mean; otherwise that by the delta method.
-    """
-    n, weight = len(totals), float(weights.sum())
-    value = float(totals.sum()) / weight if weight else np.nan
-    if n < 2 or not weight:
-        return value, np.nan, np.nan, n
-    margin = (
-        stats.t.ppf(0.975, n - 1)
-        * np.sqrt(n / (n - 1) * np.square(totals - value * weights).sum())
-        / abs(weight)
-    )
-    return value, value - margin, value + margin, n
 
 
 def summarised(table: pd.DataFrame, detail: bool = False) -> pd.DataFrame:

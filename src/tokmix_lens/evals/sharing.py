@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hosts.base import Host
-from tokmix_lens.hooks.slots import attached
+from tokmix_lens.hooks.slots import check_unhooked
 from tokmix_lens.steering.dictionary import Dictionary
 
 
@@ -41,12 +40,3 @@ def shared_reading(
     if max_length is None and lengths:
         max_length = min(*lengths, host.n_ctx or lengths[0])
     return next(iter(sites.values())), all(starts.values()) if bos is None else bos, max_length
-
-
-def check_unhooked(host: Host) -> None:
-    """Refuse a model that still has one of our hooks."""
-    if left_on := attached(host):
-        raise ValueError(
-            f"{listing(left_on)} is on the model, and would change every figure. Call clear_hooks(model) "
-            "first."
-        )

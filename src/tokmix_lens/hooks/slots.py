@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
+from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hook import BoundHook, Hook, Stream
 from tokmix_lens.hooks.hosts.base import Host, is_registered
@@ -35,6 +36,20 @@ class Handle:
 
     def __repr__(self) -> str:
         return f"Handle({self._bound.hook!r})"
+
+
+class Handles(list[Handle]):
+    """Undoes an `add_hook` of several hooks, as a `Handle` does one."""
+
+    def remove(self) -> None:  # type: ignore[override]
+        for handle in self:
+            handle.remove()
+
+    def __enter__(self) -> "Handles":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.remove()
 
 
 class _Slot:
@@ -131,3 +146,12 @@ def tidy(host: Host) -> bool:
     placed = [handle._bound.hook for slot in host.slots.values() for handle in slot.stack]
     host.watch(bool(host.readers) or any(hook.needs_grid for hook in placed))
     return bool(placed or host.readers)
+
+
+def check_unhooked(host: Host) -> None:
+    """Refuse a model that still has one of our hooks."""
+    if left_on := attached(host):
+        raise ValueError(
+            f"{listing(left_on)} is on the model, and would change every figure. Call clear_hooks(model) "
+            "first."
+        )

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import binomtest, sem
+from scipy.stats import sem
 from sklearn.base import clone
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_choice, listing
 from tokmix_lens.core.site import Site
+from tokmix_lens.core.statistics import share_interval
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import PARTS, split_rows
+from tokmix_lens.data.splits import PARTS, split_rows, units_of
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, parse_sites
 from tokmix_lens.hooks.head import unembedding
@@ -106,7 +107,7 @@ def find_mixture(
     probe.fit(acts[~test], classes[codes[~test]])
     probe.sites_ = table
     probe.split_ = pd.Series(parts, name="split")
-    probe.report_ = _report(probe, head, acts, codes, parts)
+    probe.report_ = _report(probe, head, acts, codes, parts, units_of(items, groups))
     return probe
 
 
@@ -119,19 +120,24 @@ def _best_block(table: pd.DataFrame) -> int:
 
 
 def _report(
-    probe: TokenMixtureProbe, head: Unembedding, acts: Activations, codes: np.ndarray, parts: np.ndarray
+    probe: TokenMixtureProbe,
+    head: Unembedding,
+    acts: Activations,
+    codes: np.ndarray,
+    parts: np.ndarray,
+    units: np.ndarray,
 ) -> pd.DataFrame:
     x, y = head.view(acts.tensor, acts.origin), torch.tensor(codes)
     held = parts == "test"
     train, validation, test = (Labelled(x[parts == part], y[parts == part]) for part in PARTS)
     predictions = {
         "token mixture": probe.predict_proba(acts[held]).argmax(axis=1),
-        "dense probe": dense_probe(train, validation, test.x),
-        "difference in means": difference_in_means(Labelled(x[~held], y[~held]), test.x),
+        "dense probe": dense_probe(train, validation).predict(test.x),
+        "difference in means": difference_in_means(Labelled(x[~held], y[~held])).predict(test.x),
         "majority class": np.bincount(codes[~held]).argmax(),
     }
-    rows, n = [], len(test.y)
-    for method, predicted in predictions.items():
-        right = int(np.sum(predicted == codes[held]))
-        rows.append((method, acts.site, right / n, *binomtest(right, n).proportion_ci(method="wilson"), n))
+    rows = [
+        (method, acts.site, *share_interval(predicted == codes[held], units[held]), len(test.y))
+        for method, predicted in predictions.items()
+    ]
     return pd.DataFrame(rows, columns=["method", "site", "accuracy", "low", "high", "n_test"])

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, check_finite, listing
+from tokmix_lens.core.kernels import product
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
-from tokmix_lens.core.unembedding import Unembedding
+from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
 from tokmix_lens.data.labels import as_column, number_labels
 from tokmix_lens.mixture.paper import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
@@ -50,7 +51,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         n_tokens_: How many tokens are used.
         token_ids_: Those tokens, and with `weights_` `[n_tokens, classes]` the non-zero rows of `alpha`.
         classes_: The labels, sorted. `coef_` and `intercept_` are as in `LogisticRegression`.
-        ridge_: The penalty used.
+        ridge_: The penalty used, and `mean_` the mean of the rows.
         origin_: Where the activations came from, and `site_` their site; None for plain arrays.
     """
 
@@ -78,9 +79,9 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
     def fit(self, X: Rows, y: Any) -> Self:
         """Fit on one site's activations and a label, of any type, for each row."""
         self.check_parameters()
-        head = _as_head(self.head)
+        head = as_head(self.head)
         origin = X.origin if isinstance(X, Activations) else None
-        _check_head(head, origin)
+        check_head(head, origin)
         rows = _matrix(X, None, head.shape[1]).to(head.atoms)
         classes, codes = number_labels(y, len(rows))
         with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
@@ -92,12 +93,12 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
                 )
             targets = torch.tensor(codes, device=rows.device)
             if self.solver == "paper":
-                mixture = solve_paper(
-                    seen, targets, head.atoms, int(self.k), int(self.epochs), int(self.seed)
+                [[mixture]] = solve_paper(
+                    seen[None], targets, head.atoms, [int(self.k)], int(self.epochs), int(self.seed)
                 )
             else:
                 ridge = None if self.ridge == "auto" else float(self.ridge)
-                mixture = solve(seen, targets, head.atoms, int(self.k), ridge)
+                [mixture] = solve(seen, targets, head.atoms, [int(self.k)], ridge)
             self.classes_, self.n_features_in_ = classes, head.shape[1]
             self.origin_: Origin | None = origin and replace(origin, basis=head.basis)
             self.site_ = origin.site if origin else None
@@ -116,17 +117,21 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
             raise ValueError("epochs must be at least 2: the paper's recipe uses every token in the first.")
 
     def _keep(self, mixture: Mixture, head: Unembedding, rows: Tensor, seen: Tensor) -> None:
-        atoms = head.atoms[mixture.rows]
-        vectors = head.at_site(mixture.weights.T @ atoms.double().cpu(), self.origin_)
-        bias = mixture.bias - vectors @ rows.mean(dim=0).double().cpu()
+        vectors, self.mean_ = (
+            head.at_site(mixture.vectors, self.origin_),
+            rows.mean(dim=0).double().cpu().numpy(),
+        )
+        bias = mixture.bias - vectors @ torch.from_numpy(self.mean_)
         binary = len(self.classes_) == 2
         self._vectors = vectors
         self.coef_ = (vectors.diff(dim=0) if binary else vectors).numpy()
         self.intercept_ = (bias.diff() if binary else bias).numpy()
-        self.ridge_ = mixture.ridge
+        self.ridge_, marks = mixture.ridge, _marks(rows)
+        self._marks = marks[marks[:, 0].argsort()]
 
-        spread = torch.cat([(seen @ part.T).std(dim=0) for part in atoms.split(256)])  # Never [n, vocab].
-        importance = mixture.weights @ _contrasts(len(self.classes_)) * spread.cpu()[:, None]
+        parts = mixture.rows.split(256)  # Never [n, vocab].
+        spread = torch.cat([product(seen, head.atoms[part].T).std(dim=0) for part in parts])
+        importance = mixture.weights @ contrasts(len(self.classes_)) * spread.cpu()[:, None]
         order = importance.amax(dim=1).argsort(descending=True, stable=True)
         self.token_ids_ = head.token_ids[mixture.rows[order]].numpy()
         self.weights_ = mixture.weights[order].numpy()
@@ -143,6 +148,16 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         self._directions: dict[Any, Direction] = {}
         for stale in ("report_", "sites_", "split_"):  # find_mixture's figures describe its own fit.
             self.__dict__.pop(stale, None)
+
+    def was_fitted_on(self, rows: Float[Tensor, "n d_model"]) -> bool:
+        """Whether most of these rows are among those of the fit."""
+        marks = _marks(rows)
+        near = self._marks[
+            torch.searchsorted(self._marks[:, 0].contiguous(), marks[:, 0].contiguous()).clamp(
+                max=len(self._marks) - 1
+            )
+        ]
+        return bool((near == marks).all(dim=1).float().mean() > 0.5)
 
     def decision_function(self, X: Rows) -> np.ndarray:
         """Logits `[n, classes]`; with two classes, the second's log-odds `[n]`."""
@@ -186,7 +201,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
             raise ValueError(f"{label!r} is not a class of this probe. Choose one of {listing(classes, 20)}.")
         index = classes.index(label)
         if (index, site) not in self._directions:
-            contrast = _contrasts(len(classes))[index]
+            contrast = contrasts(len(classes))[index]
             self._directions[index, site] = Direction(
                 contrast @ self._vectors,
                 site,
@@ -212,31 +227,13 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         return replace(self.head.origin, site=site, basis=self.head.basis)
 
 
-def _contrasts(n_classes: int) -> Float[Tensor, "classes classes"]:
+def contrasts(n_classes: int) -> Float[Tensor, "classes classes"]:
     """Row `c` takes class `c` less the mean of the others."""
     return (n_classes * torch.eye(n_classes, dtype=torch.float64) - 1) / (n_classes - 1)
 
 
-def _as_head(head: Any) -> Unembedding:
-    if isinstance(head, Unembedding):
-        return head
-    if not isinstance(head, Tensor | np.ndarray) or head.ndim != 2:
-        raise TypeError(
-            f"head must be unembedding(model) or a [vocab, d_model] matrix, but is a {type(head).__name__}."
-        )
-    atoms = torch.as_tensor(head).detach().float()
-    check_finite(atoms, "The head")
-    return Unembedding(atoms, torch.arange(len(atoms)))
-
-
-def _check_head(head: Unembedding, origin: Origin | None) -> None:
-    if head.origin is None or origin is None:
-        return
-    origin.check_model(head.origin, "These activations", "Take the head and the activations from one model.")
-    if head.basis == "raw" and origin.processing != "raw":
-        raise ValueError(
-            "A head in basis='raw' needs activations from raw weights, but these are from processed ones."
-        )
+def _marks(rows: Float[Tensor, "n d_model"]) -> Float[Tensor, "n 2"]:
+    return rows[:, [0, -1]].detach().float().cpu()
 
 
 def _compare_captures(fitted: dict[str, Any], given: dict[str, Any]) -> None:

@@ -5,16 +5,20 @@ Tokens are ranked by what they add to a ridge regression of the class indicators
 a few times, to screen for candidates; exact gains are kept for those alone.
 """
 
-import math
+from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-_GROWING_ROUNDS = 4
-_SWAPPING_ROUNDS = 2
-_CANDIDATES_PER_ROUND = 256
-_SWAPS_PER_ROUND = 20
+from tokmix_lens.core.kernels import product
+
+# The sizes at which the vocabulary is screened. They don't depend on k, so one run gives every k.
+_SCREENS = {0, 2, 4, 7, *(round(10 ** (1 + step / 5)) for step in range(20))}
+_ALWAYS_SWAP_TO = 10
+_NEVER_SWAP_PAST = 100
+_CANDIDATES_PER_SCREEN = 256
+_SWAPS_IN_A_ROW = 20
 _COLLINEAR = 1e-4  # The share of a token's variance that must be new.
 _NEGLIGIBLE = 1e-7  # A gain too small to count, in variance of the class indicators.
 
@@ -23,24 +27,32 @@ def select_tokens(
     atoms: Float[Tensor, "vocab d_model"],
     metric: Float[Tensor, "d_model d_model"],
     target: Float[Tensor, "d_model classes"],
-    k: int,
-) -> Int[Tensor, "chosen"]:
-    """At most `k` rows `A` of `atoms` that make `trace(target' A' (A metric A')^-1 A target)` large."""
-    k = min(k, *atoms.shape)
+    ks: Sequence[int],
+) -> list[Int[Tensor, "_chosen"]]:
+    """For each `k`, up to so many rows `A` with `trace(target' A' (A metric A')^-1 A target)` large."""
     lengths = torch.linalg.vector_norm(atoms, dim=1).square().clamp(min=torch.finfo(atoms.dtype).tiny)
-    pool = _Pool(atoms, metric, target)
-    for done in range(1, _GROWING_ROUNDS + _SWAPPING_ROUNDS + 1):
+    pool, path = _Pool(atoms, metric, target), []
+
+    def screen() -> None:
         missed = pool.unexplained().T.contiguous()  # In this layout the product is three times faster.
         promise = (atoms @ missed.T).square().sum(dim=1) / lengths
         promise[pool.ids] = -1
-        pool.extend(promise.topk(min(max(_CANDIDATES_PER_ROUND, k), len(atoms) - len(pool.ids))).indices)
-        size = min(k, math.ceil(k * done / _GROWING_ROUNDS))
-        while len(pool.chosen) < size and pool.add():
-            pass
-        for _ in range(_SWAPS_PER_ROUND):
-            if not pool.swap():
+        count = min(max(_CANDIDATES_PER_SCREEN, len(pool.chosen)), len(atoms) - len(pool.ids))
+        pool.extend(promise.topk(count).indices)
+
+    for size in range(min(max(ks), *atoms.shape) + 1):
+        if size and not pool.add():
+            screen()
+            if not pool.add():
                 break
-    return pool.ids[pool.chosen]
+        if size in _SCREENS:
+            screen()
+        if size <= _ALWAYS_SWAP_TO or (size in _SCREENS and size <= _NEVER_SWAP_PAST):
+            for _ in range(_SWAPS_IN_A_ROW):
+                if not pool.swap():
+                    break
+        path.append(pool.ids[pool.chosen])
+    return [path[min(k, len(path) - 1)] for k in ks]
 
 
 class _Pool:
@@ -66,7 +78,7 @@ class _Pool:
     def extend(self, ids: Tensor) -> None:
         self.ids = torch.cat([self.ids, ids])
         self._atoms = self._all_atoms[self.ids]
-        self._images = torch.cat([self._images, self._all_atoms[ids] @ self._metric])
+        self._images = torch.cat([self._images, product(self._all_atoms[ids], self._metric)])
         self._variance = (self._images * self._atoms).sum(dim=1).double()
         self._correlation = (self._atoms @ self._target).double()
         self._gram = (self._images @ self._atoms[self.chosen].T).double()

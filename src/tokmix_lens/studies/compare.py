@@ -13,10 +13,11 @@ from tokmix_lens.conca.controls import controls
 from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.data.pairs import read_pairs
-from tokmix_lens.evals.sharing import check_unhooked, shared_reading
+from tokmix_lens.evals.sharing import shared_reading
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.prompts import Texts
+from tokmix_lens.hooks.slots import check_unhooked
 from tokmix_lens.hooks.windows import open_corpus
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.studies.verdicts import judged

@@ -23,11 +23,11 @@ from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.data.pairs import read_pairs
 from tokmix_lens.data.tasks import named_tasks, split_task
 from tokmix_lens.evals.intervals import summarised
-from tokmix_lens.evals.sharing import check_unhooked
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, stream
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.measure import site_origins
+from tokmix_lens.hooks.slots import check_unhooked
 from tokmix_lens.hooks.windows import open_corpus
 from tokmix_lens.saes.adapter import SAEDictionary
 from tokmix_lens.saes.training import train_sae

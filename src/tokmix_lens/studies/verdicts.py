@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tokmix_lens.evals.intervals import ratio_interval, summarised
+from tokmix_lens.core.statistics import ratio_interval
+from tokmix_lens.evals.intervals import summarised
 
 # Each metric's unit, and whether more is better (1), less is (-1), or neither (0).
 _METRICS = {

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tokmix_lens.core import saving
@@ -50,7 +51,11 @@ def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[W
 
 
 def digest(value: Any) -> str:
-    """A hash of texts and tables, however nested."""
-    return hashlib.sha256(
-        json.dumps(value, default=lambda table: table.to_csv(index=False)).encode()
-    ).hexdigest()
+    """A hash of texts, tables and arrays, however nested."""
+    return hashlib.sha256(json.dumps(value, default=_plain).encode()).hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.shape, hashlib.sha256(np.ascontiguousarray(value).data).hexdigest()
+    return value.item() if isinstance(value, np.generic) else value.to_csv(index=False)
