@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from tokmix_lens.conca.module import ConCA as ConCA
     from tokmix_lens.conca.trainer import train_conca as train_conca
     from tokmix_lens.core.unembedding import Unembedding as Unembedding
+    from tokmix_lens.data.brain import Brain as Brain
+    from tokmix_lens.data.brain import read_brain as read_brain
     from tokmix_lens.data.examples import sentiment_examples as sentiment_examples
+    from tokmix_lens.data.hub_tasks import paper_task as paper_task
     from tokmix_lens.data.labelled import read_labelled as read_labelled
     from tokmix_lens.data.pairs import read_pairs as read_pairs
     from tokmix_lens.data.sae_probes import sae_probes_tasks as sae_probes_tasks
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
     from tokmix_lens.hooks.run import logits as logits
     from tokmix_lens.hooks.tokens import tokenize as tokenize
     from tokmix_lens.loading import load as load
+    from tokmix_lens.mixture.decomposition import decompose as decompose
+    from tokmix_lens.mixture.decomposition import from_words as from_words
     from tokmix_lens.mixture.find import find_mixture as find_mixture
     from tokmix_lens.mixture.probe import TokenMixtureProbe as TokenMixtureProbe
     from tokmix_lens.saes.export import to_sae_lens as to_sae_lens
@@ -39,12 +44,25 @@ if TYPE_CHECKING:
     from tokmix_lens.saes.training import train_sae as train_sae
     from tokmix_lens.steering.dictionary import Dictionary as Dictionary
     from tokmix_lens.steering.direction import Direction as Direction
+    from tokmix_lens.steering.patching import activation_patching as activation_patching
+    from tokmix_lens.steering.strength import calibrate as calibrate
+    from tokmix_lens.steering.strength import kl as kl
+    from tokmix_lens.studies.brain import brain_alignment as brain_alignment
     from tokmix_lens.studies.compare import compare as compare
     from tokmix_lens.studies.conca_paper import reproduce_conca as reproduce_conca
+    from tokmix_lens.studies.feature_alignment import feature_alignment as feature_alignment
+    from tokmix_lens.studies.feature_alignment import nearest_features as nearest_features
+    from tokmix_lens.studies.mixture_paper import reproduce_token_mixture as reproduce_token_mixture
+    from tokmix_lens.studies.steering import evaluate_steering as evaluate_steering
+    from tokmix_lens.studies.sweep import sweep as sweep
     from tokmix_lens.studies.synthetic import synthetic_graph as synthetic_graph
+    from tokmix_lens.studies.token_checks import knock_out as knock_out
+    from tokmix_lens.studies.token_checks import stability as stability
+    from tokmix_lens.studies.token_checks import token_overlap as token_overlap
 
 _HOMES = {
     "Activations": "activations.rows",
+    "Brain": "data.brain",
     "ConCA": "conca.module",
     "ConCAConfig": "conca.config",
     "Dictionary": "steering.dictionary",
@@ -52,28 +70,44 @@ _HOMES = {
     "Hook": "hooks.hook",
     "TokenMixtureProbe": "mixture.probe",
     "Unembedding": "core.unembedding",
+    "activation_patching": "steering.patching",
     "active_hooks": "hooks.attach",
     "attach": "hooks.attach",
+    "brain_alignment": "studies.brain",
+    "calibrate": "steering.strength",
     "capture": "hooks.capture",
     "clear_hooks": "hooks.attach",
     "compare": "studies.compare",
     "controls": "conca.controls",
+    "decompose": "mixture.decomposition",
+    "evaluate_steering": "studies.steering",
+    "feature_alignment": "studies.feature_alignment",
     "find_mixture": "mixture.find",
     "from_sae_lens": "saes.importing",
+    "from_words": "mixture.decomposition",
     "generate": "hooks.run",
     "hooked": "hooks.attach",
+    "kl": "steering.strength",
+    "knock_out": "studies.token_checks",
     "load": "loading",
     "load_model": "hooks.pretrained",
     "logits": "hooks.run",
+    "nearest_features": "studies.feature_alignment",
+    "paper_task": "data.hub_tasks",
+    "read_brain": "data.brain",
     "read_labelled": "data.labelled",
     "read_pairs": "data.pairs",
     "record": "hooks.record",
     "reproduce_conca": "studies.conca_paper",
+    "reproduce_token_mixture": "studies.mixture_paper",
     "sae_probes_tasks": "data.sae_probes",
     "sentiment_examples": "data.examples",
+    "stability": "studies.token_checks",
     "stream": "hooks.capture",
+    "sweep": "studies.sweep",
     "synthetic_graph": "studies.synthetic",
     "to_sae_lens": "saes.export",
+    "token_overlap": "studies.token_checks",
     "tokenize": "hooks.tokens",
     "train_conca": "conca.trainer",
     "train_sae": "saes.training",

@@ -116,20 +116,23 @@ def _has_hooks(module: nn.Module) -> bool:
 
 
 class _AddHook:
-    """`add_hook(hook)` adds a `Hook` and returns a handle. Any other call goes to the host's own method."""
+    """`add_hook(hook)` adds a `Hook` or a list, and returns a handle. Other calls go to the host's own."""
 
     def __init__(self, host: Host) -> None:
         self._host = host
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         host = self._host
-        if args and isinstance(args[0], Hook):
+        several = args and isinstance(args[0], list) and args[0] and all(isinstance(h, Hook) for h in args[0])
+        if several or (args and isinstance(args[0], Hook)):
             permanent = kwargs.pop("is_permanent", False)
             if args[1:] or kwargs:
                 raise TypeError(
                     "add_hook takes one Hook, and at most is_permanent=. Give options to its verb."
                 )
-            return slots.place(host, slots.bind(host, args[0]), scoped=False, permanent=permanent)
+            bound = [slots.bind(host, hook) for hook in (args[0] if several else args)]
+            handles = [slots.place(host, each, scoped=False, permanent=permanent) for each in bound]
+            return slots.Handles(handles) if several else handles[0]
         original = getattr(type(host.model), "add_hook", None)
         if original is None or (len(args) == 1 and not kwargs):
             given = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))

@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.hook import Edit, Hook, placed
@@ -26,6 +29,7 @@ from tokmix_lens.hooks.prompts import Texts
 from tokmix_lens.hooks.slots import bind
 from tokmix_lens.steering.edits import SetComponent, Steer, axis
 from tokmix_lens.steering.sources import Source
+from tokmix_lens.steering.tokens import reweight
 
 
 class Direction(nn.Module):
@@ -43,12 +47,19 @@ class Direction(nn.Module):
 
     Args:
         vector: Any non-zero vector of the stream's width.
-        site: Where it acts.
+        site: Where it acts. Only a mixture of tokens may have none, and its verbs then need `site=`.
         model: The model that it belongs to. Without this or `origin`, any model of its width is accepted.
         origin: In place of `site` and `model`, the `.origin` of the activations that it was made from.
         name: For display.
         tokens: The mixture that it is: `token_id`, `token`, `bytes` and a signed `weight`.
+
+    Attributes:
+        explained: After `decompose`, the share of the vector's squared length that the tokens rebuild, and
+            `chance` the share that as many rebuild of a random vector.
     """
+
+    explained: float | None = None
+    chance: float | None = None
 
     def __init__(
         self,
@@ -63,13 +74,13 @@ class Direction(nn.Module):
         super().__init__()
         if site is None and origin is not None:
             site = origin.site
-        if site is None:
+        if site is None and (tokens is None or model is not None):
             raise ValueError("A direction needs the site where it acts. Pass site=, such as site=7.")
         if model is not None:
             host = host_of(model)
             site = parse_site(site, host.n_layers)
             origin = site_origins(host, [site])[site]
-        self.site = parse_site(site, origin.n_layers if origin else None)
+        self.site: Any = None if site is None else parse_site(site, origin.n_layers if origin else None)
         if origin is not None and origin.site != self.site:
             raise ValueError(
                 f"site={site!r} is not the origin's site, {origin.site!r}. Pass only one of them."
@@ -105,6 +116,43 @@ class Direction(nn.Module):
         edit = Steer(self, _number("alpha", alpha), units)
         return self._hook(edit, Positions(positions, include_first), site, transfer)
 
+    def steer_at(
+        self, sites: Iterable[Site], alpha: float | Float[Tensor, ""] = 4.0, **options: Any
+    ) -> list[Hook]:
+        """A `steer` hook at each of several blocks. Each adds `alpha` in its site's unit, so they pile up."""
+        if isinstance(sites, str) or not isinstance(sites, Iterable):
+            raise TypeError(f"sites must be a list, such as [5, 6, 7], but is {sites!r}. For one, use steer.")
+        edit = self.steer(alpha, site=0, transfer=True, **options)
+        places = dict(map(self.place_at, sites))
+        return [Hook(edit.edit, site, edit.positions, origin) for site, origin in places.items()]
+
+    def at(self, site: Site) -> "Direction":
+        """The same vector at another block of the same model."""
+        site, origin = self.place_at(site)
+        return Direction(self.vector, site, origin=origin, name=self.name, tokens=self.tokens)
+
+    def place_at(self, site: Site) -> tuple[Site, Origin | None]:
+        """A site's one spelling, and this direction's origin once it is moved there."""
+        site = parse_site(site, self.origin.n_layers if self.origin else None)
+        if site == self.site or self.origin is None:
+            return site, self.origin
+        if "final" in (site, self.site):
+            raise ValueError(
+                "'final' has other coordinates than the blocks, so a direction can't move between them. Make "
+                "it there, from activations or with model=."
+            )
+        return site, replace(self.origin, site=site, typical_norm=None, stream_fingerprint=())
+
+    def reweighted(self, factors: Mapping[str | int, float], head: Unembedding) -> "Direction":
+        """This mixture with some tokens' weights multiplied. Name them as `.tokens` shows them, or by id."""
+        vector, tokens = reweight(self.vector, self.tokens, factors, head, self.origin)
+        return Direction(vector, self.site, origin=self.origin, name=self.name, tokens=tokens)
+
+    def without(self, tokens: str | int | Iterable[str | int], head: Unembedding) -> "Direction":
+        """This mixture less some tokens. The other weights stay as they are."""
+        named = [tokens] if isinstance(tokens, str) or not isinstance(tokens, Iterable) else tokens
+        return self.reweighted(dict.fromkeys(named, 0.0), head)
+
     def ablate(
         self,
         *,
@@ -134,25 +182,40 @@ class Direction(nn.Module):
         `[batch, d_model]`, patch the last token unless `positions` says otherwise. A tensor
         `[batch, pos, d_model]` is laid out like the padded prompts.
         """
-        rows = Source(source, None if transfer else self.origin, len(self.vector), positions, include_first)
+        rows = Source(
+            source, None if transfer else self._origin_for(source), len(self.vector), positions, include_first
+        )
         return self._hook(SetComponent(self, "patch", rows), rows.positions, site, transfer)
 
     def forward(self, x: Activations | Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch"]:
         """Score rows: the signed length of their component along this direction."""
-        rows = read_rows(x, self.origin, len(self.vector), "The activations")
+        rows = read_rows(x, self._origin_for(x), len(self.vector), "The activations")
         origin = self.origin or (x.origin if isinstance(x, Activations) else None)
         return rows @ axis(self.vector.to(rows), origin)
 
     def token_scores(self, model: Any, texts: Texts, **options: Any) -> pd.DataFrame:
         """A row for each token, with `text`, `position`, `token` and `score`. Options go to `capture`."""
         self.check(model)
-        acts = capture(model, texts, self.site, pool="tokens", **options)
+        acts = capture(model, texts, self._site(None), pool="tokens", **options)
         labels = host_of(model).vocabulary.table(acts.rows["token_id"])["token"]
         return acts.rows.assign(token=labels, score=self(acts).detach().numpy())
 
     def check(self, model: Any) -> None:
         """Attach `model`, and refuse it if this direction does not belong to it."""
-        bind(host_of(model), self.steer())
+        bind(host_of(model), self.steer(site=0 if self.site is None else None))
+
+    def check_alike(self, other: "Direction", remedy: str) -> None:
+        """Refuse a direction whose vector is in other coordinates."""
+        if self.origin and other.origin:
+            other.origin.check_place(self.origin, "The second direction", remedy)
+            if self.origin.conversion_from(other.origin):
+                raise ValueError(
+                    f"At 'final', directions from raw and processed weights can't be added. {remedy}"
+                )
+        if (self.site, len(self.vector)) != (other.site, len(other.vector)):
+            raise ValueError(
+                f"Only directions of one site and width add up, not {self} and {other}. {remedy}"
+            )
 
     def unit(self) -> "Direction":
         """This direction at length 1, to give the terms of a sum equal weight."""
@@ -180,17 +243,7 @@ class Direction(nn.Module):
     def __add__(self, other: "Direction") -> "Direction":
         if not isinstance(other, Direction):
             return NotImplemented
-        remedy = "Hook them in separately, or add their .vector to combine them anyway."
-        if self.origin and other.origin:
-            other.origin.check_place(self.origin, "The second direction", remedy)
-            if self.origin.conversion_from(other.origin):
-                raise ValueError(
-                    f"At 'final', directions from raw and processed weights can't be added. {remedy}"
-                )
-        if (self.site, len(self.vector)) != (other.site, len(other.vector)):
-            raise ValueError(
-                f"Only directions of one site and width add up, not {self} and {other}. {remedy}"
-            )
+        self.check_alike(other, "Hook them in separately, or add their .vector to combine them anyway.")
         tokens = None
         one_basis = self.origin and other.origin and self.origin.basis == other.origin.basis
         if one_basis and self.tokens is not None and other.tokens is not None:
@@ -210,6 +263,8 @@ class Direction(nn.Module):
             "name": self.name,
             "site": self.site,
             "tokens": tokens,
+            "explained": self.explained,
+            "chance": self.chance,
             "origin": self.origin and self.origin.to_json(),
         }
         return saving.write(path, saving.Saved("direction", fields, {"vector": self.vector}))
@@ -226,6 +281,7 @@ class Direction(nn.Module):
         if tokens is not None:
             tokens = pd.DataFrame(tokens).assign(bytes=list(map(bytes.fromhex, tokens["bytes"])))
         direction = cls(tensors["vector"], fields["site"], origin=origin, name=fields["name"], tokens=tokens)
+        direction.explained, direction.chance = fields.get("explained"), fields.get("chance")
         if model is not None:
             direction.check(model)
         return direction
@@ -236,6 +292,10 @@ class Direction(nn.Module):
         if self.tokens is not None:
             signed = zip(self.tokens["token"], self.tokens["weight"], strict=True)
             parts.append(f"tokens=[{listing(('+' if w > 0 else '-') + token for token, w in signed)}]")
+        if self.explained is not None:
+            parts.append(
+                f"explained={self.explained:.1%}" + (f" (chance {self.chance:.1%})" if self.chance else "")
+            )
         return ", ".join(filter(None, parts))
 
     def _scaled(self, factor: float, name: str | None) -> "Direction":
@@ -243,7 +303,18 @@ class Direction(nn.Module):
         return Direction(self.vector * factor, self.site, origin=self.origin, name=name, tokens=tokens)
 
     def _hook(self, edit: Edit, positions: Positions, site: Site | None, transfer: bool) -> Hook:
-        return placed(edit, positions, self.site, self.origin, site, transfer, "direction")
+        home, origin = (self.site, self.origin) if transfer else self.place_at(self._site(site))
+        return placed(
+            edit, positions, self._site(site) if home is None else home, origin, site, transfer, "direction"
+        )
+
+    def _site(self, given: Site | None) -> Site:
+        if self.site is None and given is None:
+            raise ValueError("This mixture has no site yet. Give it one, as in direction.at(7).")
+        return given if self.site is None else self.site  # type: ignore[return-value]
+
+    def _origin_for(self, x: Any) -> Origin | None:
+        return self.place_at(x.site)[1] if self.site is None and isinstance(x, Activations) else self.origin
 
 
 def _number(name: str, value: Any) -> Any:
