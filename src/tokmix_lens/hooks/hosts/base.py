@@ -195,7 +195,8 @@ class Host(ABC):
             for module in training:
                 module.training = True
 
-    def _override(self, owner: nn.Module, name: str, around: Callable[..., Any]) -> "Override":
+    def override(self, owner: nn.Module, name: str, around: Callable[..., Any]) -> "Override":
+        """Have `around(method, ...)` take a method's calls, on this one module."""
         inner = getattr(owner, name)
         override = Override(owner, name, owner.__dict__.get(name))
         owner.__dict__[name] = functools.update_wrapper(

@@ -70,9 +70,9 @@ class LensHost(Host):
     def _watch_calls(self) -> list[RemovableHandle | Override]:
         # Torch hooks on the root would miss run_with_hooks, which calls forward directly.
         return [
-            self._override(self.model, "forward", self._around_forward),
-            self._override(self.model, "generate", self._around_lens_generate),
-            self._override(self.model, "generate_stream", self._around_lens_generate),
+            self.override(self.model, "forward", self._around_forward),
+            self.override(self.model, "generate", self._around_lens_generate),
+            self.override(self.model, "generate_stream", self._around_lens_generate),
         ]
 
     def _around_forward(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -76,7 +76,7 @@ class HuggingFaceHost(Host):
             self._trunk().register_forward_pre_hook(self._on_pass, with_kwargs=True)
         ]
         if hasattr(self.network, "generate"):
-            watchers.append(self._override(self.network, "generate", self._around_generate))
+            watchers.append(self.override(self.network, "generate", self._around_generate))
         return watchers
 
     def _on_pass(self, trunk: nn.Module, args: Any, kwargs: Any) -> None:

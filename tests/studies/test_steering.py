@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+
+import tiny
+import tokmix_lens as tml
+
+PROMPTS = [f"The {noun} was" for noun in ("food", "film", "wine", "room", "book", "day", "car", "show")]
+
+
+def count_the(texts):
+    return [text.count(" the") for text in texts]
+
+
+def test_a_planted_effect_is_found_and_a_random_direction_has_none(plain, examples):
+    word, seen = tml.from_words(["the"], tml.unembedding(plain), site=2), []
+
+    def judge(texts):
+        seen.extend(texts)
+        return count_the(texts)
+
+    data = {
+        "texts": examples.text,
+        "labels": examples.label,
+        "label": "positive",
+        "instruction": "Say zebra.",
+    }
+    options = {"kls": [0.3], "neutral": tiny.TEXTS, "max_new_tokens": 8}
+    table = tml.evaluate_steering(plain, word, PROMPTS, judge, **data, **options).set_index(
+        ["method", "sign"]
+    )
+    assert set(table.index.levels[0]) == {
+        "unsteered",
+        "token mixture",
+        "difference in means",
+        "dense probe",
+        "random",
+        "prompt",
+    }
+    assert table.kl[table.budget.notna()].tolist() == pytest.approx([0.3] * 8, rel=0.011)
+    ours, control = table.loc["token mixture", 1], table.loc["random", 1]
+    assert ours.low > control.high
+    assert (ours.wrong_way, ours.n) == (0, 32)
+    assert control.lead == pytest.approx(ours.effect - control.effect)
+    assert control.lead_low > 0
+    assert table.kl["prompt", 1] > 0
+    assert all(text.startswith("The ") and "zebra" not in text for text in seen)
+
+    prompts = np.repeat(PROMPTS, 4).tolist()
+    endings = tml.generate(
+        plain, prompts, hooks=[word.steer(ours.alpha)], max_new_tokens=8, temperature=0.7, top_k=40
+    )
+    assert ours.score == np.mean(count_the(endings))
+    reverse = tml.evaluate_steering(
+        plain,
+        word,
+        PROMPTS,
+        lambda t: -np.array(count_the(t)),
+        alphas=[ours.alpha],
+        signs=[1],
+        n_random=0,
+        neutral=tiny.TEXTS,
+        max_new_tokens=8,
+    )
+    assert reverse.effect[1] == -ours.effect
+    assert reverse.wrong_way[1] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("judge", "options", "message"),
+    [
+        (lambda texts: [{"label": "POSITIVE"}] * len(texts), {}, "finite number for each"),
+        (lambda texts: [1], {}, "finite number for each"),
+        (count_the, {"kls": [1], "alphas": [1]}, "one of them"),
+        (count_the, {"alphas": [-1]}, "positive"),
+        (count_the, {"texts": ["a", "b"], "labels": [0, 1]}, "label="),
+    ],
+)
+def test_bad_input(plain, judge, options, message):
+    with pytest.raises(ValueError, match=message):
+        tml.evaluate_steering(
+            plain, tiny.direction(plain), PROMPTS, judge, max_new_tokens=1, neutral=tiny.TEXTS, **options
+        )
