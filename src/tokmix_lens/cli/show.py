@@ -62,3 +62,17 @@ def show_comparison(table: pd.DataFrame) -> None:
         for row in rows.fillna({"verdict": ""}).itertuples():
             interval = f"({row.low:.4g} to {row.high:.4g})"
             print(f"  {row.dictionary:<{width}} {row.value:>10.4g}  {interval:<26} {row.verdict}".rstrip())
+
+
+def show_sweeps(table: pd.DataFrame) -> None:
+    """For each task, every method's test accuracy at the site that validation chose."""
+    for task, rows in table[table["chosen"]].groupby("task", sort=False):
+        print(f"\n{task}: accuracy on {rows['n_test'].iloc[0]} test rows (95% interval)")
+        for row in rows.itertuples():
+            budget, site = (
+                "" if pd.isna(v) else f"{name} {v}" for name, v in (("K", row.k), ("site", row.site))
+            )
+            print(
+                f"  {row.method:<20} {budget:<9} {site:<8} {row.accuracy:6.1%}  ({row.low:.1%} to "
+                f"{row.high:.1%})"
+            )

@@ -140,6 +140,93 @@ def conca(
     print("\nSaved:", *(out / f"{name}.csv" for name in tables), sep="\n  ")
 
 
+@reproduce.command("token-mixture")
+def token_mixture(
+    out: Annotated[
+        Path, typer.Option(help="The folder for everything. A run that was stopped there goes on.")
+    ],
+    task: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A labelled file, or the hub's sentiment, language, truthfulness or jailbreak; repeatable.",
+            show_default="those four",
+        ),
+    ] = None,
+    model: shared.Model = "gpt2",
+    benign: Annotated[
+        str | None, typer.Option(help="A corpus of benign prompts, which the hub's jailbreak needs.")
+    ] = None,
+    brain: Annotated[
+        Path | None, typer.Option(help="Pereira et al.'s folder or .mat file, or an .npz file.")
+    ] = None,
+    ratings: Annotated[Path | None, typer.Option(help="For --brain, a CSV of word and concreteness.")] = None,
+    dictionary: Annotated[str | None, typer.Option(help="A folder or RELEASE:ID to align with.")] = None,
+    k: Annotated[
+        list[str] | None,
+        typer.Option("--k", "-k", help="A budget, or 'all'; repeatable.", show_default="the paper's six"),
+    ] = None,
+    site: Annotated[
+        list[str] | None, typer.Option(help="A site to try; repeatable.", show_default="every block")
+    ] = None,
+    max_rows: Annotated[
+        int | None, typer.Option(min=1, help="Subsample each task, with groups whole.")
+    ] = None,
+    max_length: Annotated[int, typer.Option(min=1, help="Cut texts to this many tokens.")] = 512,
+    chat: Annotated[
+        bool | None,
+        typer.Option("--chat/--no-chat", help="Use the chat template.", show_default="if there is one"),
+    ] = None,
+    draws: Annotated[int, typer.Option(min=5, help="For each null.")] = 99,
+    text: shared.Field = None,
+    hub: shared.Hub = None,
+    encoding: shared.Encoding = "utf-8-sig",
+    dtype: shared.Dtype = "float32",
+    device: shared.Device = None,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the splits and the controls.")] = 0,
+) -> None:
+    """The Token-Mixture paper's experiments, in the raw basis and with both solvers."""
+    import tokmix_lens as tml
+    from tokmix_lens.data.hub_tasks import TASKS
+
+    named = list(dict.fromkeys(task or TASKS))
+    remote = [name for name in named if name in TASKS and not os.path.isfile(name)]
+    if ("jailbreak" in remote) != (benign is not None):
+        raise ValueError(
+            "JailBreakV-28k has no benign rows, and the paper names no source, so that task, and no other, "
+            "needs --benign CORPUS. To leave it out, list the others with --task."
+        )
+    if ratings is not None and brain is None:
+        raise ValueError("--ratings is for the words of --brain. Pass both, or neither.")
+    source = benign and shared.corpus_of(benign, hub, text, encoding)
+    files = [name for name in named if name not in remote]
+    stems = [Path(name).stem for name in files] + remote
+    tasks = {
+        stem if stems.count(stem) == 1 else name: tml.read_labelled(name, encoding=encoding)
+        for name, stem in zip(files, stems, strict=False)
+    }
+    for name in remote:
+        tasks[name] = tml.paper_task(
+            name, benign=source if name == "jailbreak" else None, text=text, encoding=encoding
+        )
+    options: dict[str, Any] = {
+        "max_rows": max_rows,
+        "max_length": max_length,
+        "chat": chat,
+        "draws": draws,
+        "seed": seed,
+    }
+    options["brain"] = brain and tml.read_brain(brain, ratings=ratings, encoding=encoding)
+    options["dictionary"] = _dictionary(dictionary)[1] if dictionary else None
+    options["sites"] = [shared.site_of(name) for name in site] if site else None
+    options |= {"ks": [shared.site_of(budget) for budget in k]} if k else {}
+
+    from tokmix_lens.cli.show import load, show_sweeps
+
+    tables = tml.reproduce_token_mixture(load(model, dtype, device), tasks, out, **options)
+    show_sweeps(tables["sweep"])
+    print("\nSaved:", *(out / f"{name}.csv" for name in tables), sep="\n  ")
+
+
 def _dictionary(given: str) -> tuple[str, Any]:
     import tokmix_lens as tml
 

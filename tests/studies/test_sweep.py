@@ -1,0 +1,103 @@
+import functools
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import tiny
+import tokmix_lens as tml
+from tokmix_lens.data.labels import number_labels
+from tokmix_lens.data.splits import split_rows
+from tokmix_lens.studies import sweep as sweeping
+
+
+@functools.cache
+def planted():
+    """Random texts, labelled by two tokens' scores at block 1."""
+    model = tiny.build("transformers")
+    ids = torch.randint(3, 700, (500, 6), generator=torch.Generator().manual_seed(0)).tolist()
+    acts, atoms = tml.capture(model, ids, range(3)), tml.unembedding(model).atoms
+    score = acts[1].tensor @ (atoms[10] - atoms[20])
+    return model, ids, (score > score.median()).numpy(), acts
+
+
+def test_a_planted_concept_is_found_at_its_site_and_the_controls_lack_it():
+    model, ids, labels, acts = planted()
+    table = tml.sweep(model, ids, labels, [1, 2, 100, "all"], acts=acts, solver="both")
+    best = table[table.chosen].fillna({"k": 0}).set_index(["method", "k"])
+    assert len(best) == 6 * 4 + 6
+    ours = best.loc["token mixture"]
+    assert ours.solver.tolist() == ["forward", "forward", "paper", "paper"]
+    assert (ours.site[2], ours.retention[700], ours.saturates.sum()) == (1, 1, 1)
+    assert ours.accuracy[2] > 0.95
+    assert ours.of_dense[2] == pytest.approx(ours.accuracy[2] / best.accuracy["linear probe", 0])
+    for control in ("shuffled labels", "Gaussian head", "rotated head", "random tokens"):
+        assert best.lead_low[control, 2] > 0
+    assert best.low["text length", 0] < 0.5 < best.high["text length", 0]
+    assert best.accuracy["paper's recipe", 700] == ours.accuracy[700]
+
+    parts = split_rows(ids, *number_labels(labels, 500), None, 0)
+    for row in table[table.role == "mixture"].itertuples():
+        probe = tml.TokenMixtureProbe(tml.unembedding(model), row.k, solver=row.solver)
+        probe.fit(acts[row.site][parts == "train"], labels[parts == "train"])
+        assert probe.score(acts[row.site][parts == "test"], labels[parts == "test"]) == row.accuracy
+
+
+def test_the_choice_never_sees_the_test_rows():
+    model, ids, labels, acts = planted()
+    held = torch.tensor(split_rows(ids, *number_labels(labels, 500), None, 0) == "test")[:, None]
+    spoilt = {
+        s: tml.Activations(torch.where(held, -a.tensor, a.tensor), a.origin, a.pool, a.rows)
+        for s, a in acts.items()
+    }
+    a, b = (tml.sweep(model, ids, labels, [2, 8], acts=each) for each in (acts, spoilt))
+    columns = ["method", "k", "site", "validation", "chosen", "saturates"]
+    pd.testing.assert_frame_equal(a[columns], b[columns])
+    assert (a.accuracy != b.accuracy).any()
+
+
+def test_length_alone_is_seen_to_separate(plain, examples):
+    texts = [text * (1 + 3 * (i % 2)) for i, text in enumerate(examples.text[:100])]
+    table = tml.sweep(
+        plain, texts, np.arange(100) % 2, 2, sites=[0], baselines=False, controls=["text length"]
+    )
+    assert table.set_index("method").low["text length"] > 0.7
+
+
+def test_a_stopped_sweep_goes_on(plain, examples, tmp_path, monkeypatch):
+    run = functools.partial(
+        tml.sweep, plain, examples.text, examples.label, [2, 50], groups=examples.group, controls=False
+    )
+    wanted, inner, jobs = run(), sweeping._run, []
+
+    def counted(fitter, job):
+        jobs.append(job)
+        if len(jobs) == 5:
+            raise KeyboardInterrupt
+        return inner(fitter, job)
+
+    monkeypatch.setattr(sweeping, "_run", counted)
+    with pytest.raises(KeyboardInterrupt):
+        run(to=tmp_path)
+    pd.testing.assert_frame_equal(run(to=tmp_path), wanted)
+    assert jobs[4] == jobs[5]
+    assert not any(job in jobs[:4] for job in jobs[4:])
+    with pytest.raises(FileExistsError, match="other 'seed'"):
+        run(to=tmp_path, seed=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ks": [0]}, "whole number"),
+        ({"ks": []}, "empty"),
+        ({"controls": ["x"]}, "shuffled labels"),
+        ({"chat": True}, "captured already"),
+        ({"sites": ["embed"]}, "lacks"),
+    ],
+)
+def test_bad_input(options, message):
+    model, ids, labels, acts = planted()
+    with pytest.raises(ValueError, match=message):
+        tml.sweep(model, ids, labels, acts=acts, **options)
