@@ -1,225 +1,235 @@
-"""Read labelled texts from a CSV or TSV file."""
+"""Read labelled texts, from whatever holds them."""
 
-import csv
-import io
-import os
+import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import pandas as pd
 
 from tokmix_lens.core.checks import listing
+from tokmix_lens.data.sheets import Sheet, sheet_of
 
 _USUAL_NAMES = {
     "text": ("text", "sentence", "prompt", "statement"),
     "label": ("label", "target", "category", "class"),
     "group": ("group",),
 }
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 20
+_USUAL_PAIRS = (("positive", "negative"), ("chosen", "rejected"))
 _MISSING = ("na", "n/a", "#n/a", "nan", "null")
-
-
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
+Names = Mapping[str, tuple[str, ...]]
 
 
 def read_labelled(
-    path: str | os.PathLike[str],
+    path: Any,
     *,
     text: str | None = None,
     label: str | None = None,
     group: str | None = None,
+    pairs: Sequence[str] | None = None,
+    columns: Sequence[str] | None = None,
+    sheet: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> pd.DataFrame:
-    """Read a delimited file into the columns `text`, `label` and, if it has one, `group`.
+    """Read labelled texts into the columns `text`, `label` and, if there is one, `group`.
 
-    The separator may be a comma, semicolon, tab or bar. Titles above the header and empty rows are passed
-    over. Every value stays a string, so "NA" is a text; only the space around it is removed. A row that
-    can't be read whole is an error, never dropped.
+    Titles above a header and empty rows are passed over. A file's values stay strings, so "NA" is a text. A
+    row that can't be read whole is an error, never dropped.
 
     Args:
-        path: The file.
+        path: A CSV, TSV, JSONL, JSON, Parquet or Excel file; a folder with a folder of `.txt` files for each
+            class; a DataFrame; a Hugging Face data set; or a list of records.
         text: The text column, unless it is called text, sentence, prompt or statement in some letter case.
+            With `pairs`, a column to put before both texts.
         label: The label column, unless it is called label, target, category or class.
         group: The group column, unless it is called group.
-        encoding: The file's encoding.
+        pairs: Two columns of contrasting texts, unless they are positive and negative, or chosen and
+            rejected. Their names become the labels, and each pair is a group.
+        columns: Names for the columns of a table that has no header, such as `["text", "label"]`.
+        sheet: Which sheet of a workbook, if several have a table.
+        encoding: That of a text file.
     """
     given = {"text": text, "label": label, "group": group}
-    names = {role: (name.strip().casefold(),) if name else _USUAL_NAMES[role] for role, name in given.items()}
-    return _read_table(Path(path).expanduser(), names, given, encoding, _check_labels)
+    for option, value in (*given.items(), ("sheet", sheet)):
+        if not isinstance(value, str | None):
+            raise TypeError(
+                f"{option} must be a name, but is {value!r}. If there is no header, use columns=."
+            )
+    if isinstance(columns, str) or (
+        pairs is not None and (isinstance(pairs, str) or len({*map(_key, pairs)}) != 2 or label)
+    ):
+        raise ValueError("columns= takes a list of names, and pairs= takes two, in place of label=.")
+    names = {role: (_key(name),) if name else _USUAL_NAMES[role] for role, name in given.items()}
+    tried = [tuple(map(_key, pairs))] if pairs else [] if label else list(_USUAL_PAIRS)
+
+    def is_labelled(header: list[str]) -> bool:
+        return not pairs and all({*map(_key, header)} & {*names[role]} for role in ("text", "label"))
+
+    def pairs_in(header: list[str]) -> list[tuple[str, ...]]:
+        return [pair for pair in tried if {*pair} <= {*map(_key, header)}]
+
+    found = sheet_of(
+        path, lambda cells: is_labelled(cells) or bool(pairs_in(cells)), encoding, sheet, columns
+    )
+    required = {role for role, name in given.items() if name}
+    if is_labelled(found.header):
+        table = _selected(found, names, required)
+        _check_labels(found, table)
+        return table.assign(label=table["label"].map(_stripped))
+    if not pairs_in(found.header):
+        wanted = " and ".join(f"a {role} column ({' or '.join(names[role])})" for role in ("text", "label"))
+        remedy = (
+            "Name them with text= and label=, or two columns of contrasting texts with pairs=. "
+            "If there is no header, name every column with columns=."
+        )
+        raise _no_header(found, f"the columns {listing(pairs)}" if pairs else wanted, remedy)
+    return _paired(found, pairs_in(found.header), names, required, bool(pairs))
 
 
 def read_columns(path: Path, columns: tuple[str, ...], encoding: str) -> pd.DataFrame:
-    """Read columns with fixed names from a delimited file, by `read_labelled`'s rules."""
-    return _read_table(
-        path, {name: (name,) for name in columns}, {name: name for name in columns}, encoding, None
+    """Read columns with fixed names, by `read_labelled`'s rules."""
+
+    def is_header(cells: list[str]) -> bool:
+        return {*columns} <= {*map(_key, cells)}
+
+    if not is_header((found := sheet_of(path, is_header, encoding, None, None)).header):
+        raise _no_header(
+            found, " and ".join(f"a {name} column" for name in columns), "Rename them, or add a header."
+        )
+    return _selected(found, {name: (name,) for name in columns}, set(columns))
+
+
+def _key(name: Any) -> str:
+    return str(name).strip().lstrip("\ufeff").casefold()
+
+
+def _stripped(cell: Any) -> Any:
+    return cell.strip() if isinstance(cell, str) else cell
+
+
+def _no_header(sheet: Sheet, wanted: str, remedy: str) -> ValueError:
+    shown = listing((name[:30] for name in sheet.header if name), 20) or "none"
+    return ValueError(
+        f"{sheet.name} needs a header with {wanted}, but its columns look like: {shown}. {remedy}"
     )
 
 
-def read_text(path: Path, encoding: str) -> str:
-    """A file's content, or an error that names `encoding=`."""
-    try:
-        return path.read_text(encoding=encoding)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"{path} can't be read as {encoding.removesuffix('-sig')} text. Save it in UTF-8, or name "
-            "its encoding, such as encoding='cp1252' or encoding='utf-16'."
-        ) from error
+def _where(sheet: Sheet, chosen: pd.Series) -> str:
+    return f"{sheet.unit}s {listing(sheet.places[i] for i in chosen.index[chosen])}"
 
 
-def _read_table(
-    path: Path,
-    names: dict[str, tuple[str, ...]],
-    given: Mapping[str, str | None],
-    encoding: str,
-    check: Callable[..., None] | None,
-) -> pd.DataFrame:
-    content = read_text(path, encoding)
-    csv.field_size_limit(max(csv.field_size_limit(), len(content)))
-    lines = io.StringIO(content).readlines()
-    separator, start = _find_header(path, lines, names)
-    header, *records = _read_records(path, lines, separator, start)
-    columns = {
-        role: _column(path, header.cells, role, names[role], given[role] is not None) for role in names
+def _selected(sheet: Sheet, names: Names, required: set[str]) -> pd.DataFrame:
+    """The column for each role, with every cell filled. Rows that are wholly empty are left out."""
+    places = {
+        role: place
+        for role in names
+        if (place := _column(sheet, role, names[role], role in required)) is not None
     }
-    if not records:
-        raise ValueError(f"{path} has a header and no rows. Add a row for each text.")
-
-    width = max(i for i, name in enumerate(header.cells) if name) + 1
-    for line, cells in records:
-        if any(cells[width:]):
-            raise ValueError(
-                f"{path}, line {line}: found {len(cells)} fields, and the header has {width}. Put quotes "
-                f"around a text that holds {separator!r}."
-            )
+    if len(set(places.values())) < len(places) and places.get("group") != places.get("text"):
+        raise ValueError(
+            f"{sheet.name}: one column is chosen twice. Its columns are {listing(sheet.header, 20)}."
+        )
+    kept = [i for i, row in enumerate(sheet.rows) if not all(map(_is_blank, row))]
+    if not kept:
+        raise ValueError(f"{sheet.name} has a header and no rows. Add a row for each text.")
+    sheet.places[:] = [sheet.places[i] for i in kept]
     table = pd.DataFrame(
-        {role: [(r.cells + [""] * width)[i] for r in records] for role, i in columns.items() if i is not None}
+        {role: [sheet.rows[i][place] for i in kept] for role, place in places.items()}, dtype=object
     )
-    numbers = [record.line for record in records]
-    _check_filled(path, table, header, columns, numbers)
-    if check is not None:
-        check(path, table, numbers, separator)
-    return table
-
-
-def _find_header(path: Path, lines: list[str], names: dict[str, tuple[str, ...]]) -> tuple[str, int]:
-    """The separator, and the first line that names every column but the optional group."""
-    needed = [role for role in names if role != "group"]
-    widest: list[str] = []
-    filled = ((i, line) for i, line in enumerate(lines) if line.strip(_SEPARATORS + " \n"))
-    for place, (start, line) in enumerate(islice(filled, _HEADER_WITHIN)):
-        for separator in _SEPARATORS:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            ]
-            if all(any(cell.casefold() in names[role] for cell in cells) for role in needed):
-                return separator, start
-            if sum(map(bool, cells)) > len(widest) and (len(widest) < 2 or place == 0):
-                widest = [cell[:30] for cell in cells if cell]
-    wanted = " and ".join(f"a {role} column ({' or '.join(names[role])})" for role in needed)
-    remedy = "Name them with text= and label=" if "text" in names else "Rename them"
-    raise ValueError(
-        f"{path} needs a header with {wanted}, but its columns look like: {listing(widest, 20) or 'none'}. "
-        f"{remedy}, or add a header."
-    )
-
-
-def _read_records(path: Path, lines: list[str], separator: str, start: int) -> list[_Record]:
-    def parse(quoted: bool) -> Iterator[_Record]:
-        reader = csv.reader(
-            lines[start:],
-            delimiter=separator,
-            quotechar='"' if quoted else None,
-            skipinitialspace=True,
-            strict=True,
-        )
-        line = start + 1
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield _Record(line, [cell.strip() for cell in cells])
-                line = start + reader.line_num + 1
-        except csv.Error as error:
+    for role in table:
+        if (empty := table[role].map(_is_blank)).any():
             raise ValueError(
-                f"{path}, line {line}: a quote opens a field and is not closed right before a separator. "
-                'Wrap the field in quotes, and write each quote within it as "".'
-            ) from error
-
-    if separator != "\t" or '"' in lines[start]:
-        return list(parse(quoted=True))
-    # Tab-separated files are often written with no quoting at all, so a quote may be just a character.
-    plain = list(parse(quoted=False))
-    plain_is_whole = len({len(record.cells) for record in plain}) == 1
-    try:
-        quoted = list(parse(quoted=True))
-    except ValueError:
-        if plain_is_whole:
-            return plain
-        raise
-    if plain_is_whole and len(plain) != len(quoted):
-        line = min({record.line for record in plain} - {record.line for record in quoted})
-        raise ValueError(
-            f"{path}, line {line}: this is either a row or the rest of a quoted text from the line above. "
-            "Save the file as CSV, or remove the stray quote."
-        )
-    return quoted
+                f"{sheet.name}: every row needs a {role}, but it is missing on {_where(sheet, empty)}. Fill "
+                "those in, or delete them."
+            )
+        single = pd.api.types.is_scalar if role in ("label", "group") else lambda cell: isinstance(cell, str)
+        if (odd := ~table[role].map(single)).any():
+            raise ValueError(
+                f"{sheet.name}: a {role} must be one {'value' if role in ('label', 'group') else 'string'}, "
+                f"but {_where(sheet, odd)} have such as {table[role][odd].iloc[0]!r:.60}. Convert that "
+                "column."
+            )
+        if role != "label" and not sheet.exact:
+            table[role] = table[role].map(_stripped)
+    titles = [_key(sheet.header[place]) for place in places.values()]
+    if (repeated := (table.map(_key) == titles).all(axis=1)).any():
+        raise ValueError(f"{sheet.name}: the header is repeated on {_where(sheet, repeated)}. Delete those.")
+    return pd.DataFrame(table.to_dict("list"))
 
 
-def _column(path: Path, header: list[str], role: str, names: tuple[str, ...], required: bool) -> int | None:
-    found = [i for i, name in enumerate(header) if name.casefold() in names]
+def _is_blank(cell: Any) -> bool:
+    return not cell.strip() if isinstance(cell, str) else pd.api.types.is_scalar(cell) and bool(pd.isna(cell))
+
+
+def _column(sheet: Sheet, role: str, names: tuple[str, ...], required: bool) -> int | None:
+    found = [i for i, name in enumerate(sheet.header) if _key(name) in names]
     if len(found) > 1 or (required and not found):
+        alike = len({_key(sheet.header[i]) for i in found}) == 1
         raise ValueError(
-            f"{path} has {len(found)} columns that could be the {role}, and one is wanted. Its columns are "
-            f"{listing(header, 20)}. "
-            + (f"Choose with {role}=." if role in _USUAL_NAMES else "Rename the others.")
+            f"{sheet.name} has {len(found)} columns that could be the {role}, and one is wanted. Its columns "
+            f"are {listing(sheet.header, 20)}. "
+            + (f"Choose with {role}=." if role in _USUAL_NAMES and not alike else "Rename the others.")
         )
     return found[0] if found else None
 
 
-def _lines_of(lines: list[int], chosen: pd.Series) -> str:
-    return listing(line for line, hit in zip(lines, chosen, strict=True) if hit)
-
-
-def _check_filled(
-    path: Path, table: pd.DataFrame, header: _Record, columns: dict[str, int | None], lines: list[int]
-) -> None:
-    for role in table:
-        if (empty := table[role] == "").any():
-            raise ValueError(
-                f"{path}: every row needs a {role}, but it is missing on lines {_lines_of(lines, empty)}. "
-                "Fill those in, or delete them."
-            )
-    titles = [header.cells[i].casefold() for i in columns.values() if i is not None]
-    if (repeated := (table.map(lambda cell: cell.lstrip("\ufeff").casefold()) == titles).all(axis=1)).any():
+def _paired(
+    sheet: Sheet, found: list[tuple[str, ...]], names: Names, required: set[str], named: bool
+) -> pd.DataFrame:
+    pair = found[0]
+    leading = [name for name in sheet.header if _key(name) in names["text"] and _key(name) not in pair]
+    if len(found) > 1 or (leading and not named and "text" not in required):
         raise ValueError(
-            f"{path}: the header is repeated on lines {_lines_of(lines, repeated)}. Delete those lines."
+            f"{sheet.name} has the columns {listing(sheet.header, 20)}. Say with pairs= which two contrast, "
+            "and with text= which, if any, goes before both."
         )
+    roles = {"first text": pair[:1], "second text": pair[1:], "group": names["group"]}
+    table = _selected(sheet, roles | ({"text": names["text"]} if "text" in required else {}), required)
+    sides = []
+    for name, role in zip(pair, roles, strict=False):
+        texts = table[role]
+        if "text" in table:
+            spaced = table["text"].str.contains(r"\s\Z") | texts.str.contains(r"^\s")
+            texts = table["text"].where(spaced, table["text"] + " ") + texts
+        sides.append(pd.DataFrame({"text": texts, "label": name, "group": table.get("group", table.index)}))
+    return pd.concat(sides).sort_index(kind="stable").reset_index(drop=True)
 
 
-def _check_labels(path: Path, table: pd.DataFrame, lines: list[int], separator: str) -> None:
-    labels = table["label"]
-    meaning = labels.str.casefold().str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+def _check_labels(sheet: Sheet, table: pd.DataFrame) -> None:
+    written = table["label"].map(repr if len({type(label) for label in table["label"]}) > 1 else str)
+    labels, spelt = written.map(_stripped), table["label"].map(lambda label: " ".join(str(label).split()))
+    meaning = spelt.str.casefold().str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
     if (respelt := labels.groupby(meaning).transform("nunique") > 1).any():
         spellings = labels[meaning == meaning[respelt].iloc[0]].value_counts().index
         raise ValueError(
-            f"{path}: the labels {listing(spellings)} differ only in letter case or decimals (see lines "
-            f"{_lines_of(lines, labels == spellings[-1])}). Spell each class one way."
+            f"{sheet.name}: the labels {listing(spellings)} differ only in letter case, spaces, type or "
+            f"decimals (see {_where(sheet, labels == spellings[-1])}). Spell each class one way."
         )
 
-    counts = labels.map(labels.value_counts())
-    known = set(labels)
+    counts, known = labels.map(labels.value_counts()), set(labels)
     swallowed = table["text"].map(
-        lambda text: any(line.rpartition(separator)[2] in known for line in text.split("\n")[:-1])
+        lambda text: (
+            sheet.unit == "line"
+            and not sheet.exact
+            and any(
+                len(cells := re.split("[,;\t|]", line)) > 1 and {cells[0], cells[-1]} & known
+                for line in text.split("\n")[:-1]
+            )
+        )
     )
     for doubtful, doubt in (
         (meaning.isin(_MISSING), "have a label such as NA, read as a class. If it means none, delete them"),
         ((counts == 1) & (counts.median() >= 5), "each have a label of their own. Delete any stray row"),
         (swallowed, "have a quoted text that seems to hold further rows. Check the quotes"),
+        (
+            (written != labels) & (written.groupby(labels).transform("nunique") > 1),
+            "have spaces around their label, and join the class without them",
+        ),
+        (
+            labels.groupby(table["text"]).transform("nunique") > 1,
+            "repeat a text with another label. They are kept",
+        ),
     ):
         if doubtful.any():
-            warnings.warn(f"{path}: lines {_lines_of(lines, doubtful)} {doubt}.", stacklevel=4)
+            warnings.warn(f"{sheet.name}: {_where(sheet, doubtful)} {doubt}.", stacklevel=3)

@@ -8,7 +8,8 @@ from typing import Any
 import pandas as pd
 
 from tokmix_lens.core.checks import listing
-from tokmix_lens.data.labelled import read_columns, read_text
+from tokmix_lens.data.delimited import read_text
+from tokmix_lens.data.labelled import read_columns
 
 COLUMNS = ("concept", "source", "target")
 _FEWEST_PAIRS = 4
