@@ -7,16 +7,23 @@ from typing import Any
 from tokmix_lens.activations.store import Store
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.core import saving
+from tokmix_lens.core.hub import located
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.measure import check_belongs
+from tokmix_lens.steering.control_vectors import from_gguf
 from tokmix_lens.steering.direction import Direction
 
 
-def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
+def load(path: str | os.PathLike[str], *, model: Any = None, revision: str | None = None) -> Any:
     """Read a direction, a dictionary or a store of activations.
 
+    `path` is a saved folder, a GGUF control vector (a list of directions, if it has several blocks), or
+    either on the Hugging Face Hub as `"owner/name"` or `"owner/name/folder"`, optionally at a `revision`.
     `model` is attached, and refused if the object does not belong to it. A dictionary moves to its device.
     """
+    path = located(path, revision)
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        return from_gguf(path, model)
     saved = saving.read(path, "direction", "conca", "sae", "activations")
     if saved.kind == "direction":
         return Direction.from_saved(saved, model)

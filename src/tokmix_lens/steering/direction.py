@@ -110,9 +110,10 @@ class Direction(nn.Module):
         """A hook that adds this direction to the stream.
 
         `alpha` counts sixteenths of the site's typical residual norm, so 4 adds a quarter of it; with
-        `units="raw"` it is a plain length. It may be negative, or a tensor that takes gradients.
+        `units="raw"` it is a plain length, and with `"vector"` a multiple of the vector as it is. It may be
+        negative, or a tensor that takes gradients.
         """
-        check_choice("units", units, ("norm", "raw"))
+        check_choice("units", units, ("norm", "raw", "vector"))
         edit = Steer(self, _number("alpha", alpha), units)
         return self._hook(edit, Positions(positions, include_first), site, transfer)
 
@@ -256,6 +257,9 @@ class Direction(nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a folder that `load` reads, replacing an earlier save there."""
+        return saving.write(path, self.to_saved())
+
+    def to_saved(self) -> saving.Saved:
         tokens = None
         if self.tokens is not None:
             tokens = self.tokens.assign(bytes=self.tokens["bytes"].map(bytes.hex)).to_dict("list")
@@ -267,7 +271,7 @@ class Direction(nn.Module):
             "chance": self.chance,
             "origin": self.origin and self.origin.to_json(),
         }
-        return saving.write(path, saving.Saved("direction", fields, {"vector": self.vector}))
+        return saving.Saved("direction", fields, {"vector": self.vector})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, model: Any = None) -> "Direction":
@@ -285,6 +289,11 @@ class Direction(nn.Module):
         if model is not None:
             direction.check(model)
         return direction
+
+    def _repr_html_(self) -> str:
+        from tokmix_lens.report.summaries import summary
+
+        return summary(self)._repr_html_()
 
     def extra_repr(self) -> str:
         parts = [repr(self.name) if self.name else "", self.origin.model if self.origin else ""]

@@ -53,7 +53,9 @@ class Steer(_AlongVector):
 
     def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Float[Tensor, "d_model"]:
         length = self.alpha.to(stream) if isinstance(self.alpha, Tensor) else self.alpha
-        if self.units != "raw":
+        if self.units == "vector":
+            return self.direction.vector.to(stream) * length
+        if self.units == "norm":
             if origin is None or origin.typical_norm is None:
                 raise ValueError(
                     "alpha is relative to a model's residual norm, which this bare hook does not know. "
@@ -77,7 +79,7 @@ class Steer(_AlongVector):
 
     def __repr__(self) -> str:
         alpha = self.alpha.item() if isinstance(self.alpha, Tensor) else self.alpha
-        return f"steer(alpha={alpha:g}{', raw' if self.units == 'raw' else ''})"
+        return f"steer(alpha={alpha:g}{'' if self.units == 'norm' else ', ' + self.units})"
 
 
 class SetComponent(_AlongVector):

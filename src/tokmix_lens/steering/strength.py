@@ -121,9 +121,9 @@ def as_directions(given: Steerable) -> list[Direction]:
     return listed  # type: ignore[return-value]
 
 
-def steering_hooks(directions: Steerable, alpha: float) -> list[Hook]:
+def steering_hooks(directions: Steerable, alpha: float, units: str = "norm") -> list[Hook]:
     """A hook for each direction, at its own site."""
-    return [direction.steer(alpha) for direction in as_directions(directions)]
+    return [direction.steer(alpha, units=units) for direction in as_directions(directions)]
 
 
 def _solve(cost: Callable[[float], float], budget: float, size: float) -> float:
