@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tokmix_lens.conca.controls import controls as controls
     from tokmix_lens.conca.module import ConCA as ConCA
     from tokmix_lens.conca.trainer import train_conca as train_conca
+    from tokmix_lens.core.spreadsheets import save_table as save_table
     from tokmix_lens.core.unembedding import Unembedding as Unembedding
     from tokmix_lens.data.brain import Brain as Brain
     from tokmix_lens.data.brain import read_brain as read_brain
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tokmix_lens.data.labelled import read_labelled as read_labelled
     from tokmix_lens.data.pairs import read_pairs as read_pairs
     from tokmix_lens.data.sae_probes import sae_probes_tasks as sae_probes_tasks
+    from tokmix_lens.evals.nearest import nearest_features as nearest_features
     from tokmix_lens.hooks.attach import active_hooks as active_hooks
     from tokmix_lens.hooks.attach import attach as attach
     from tokmix_lens.hooks.attach import clear_hooks as clear_hooks
@@ -39,9 +41,16 @@ if TYPE_CHECKING:
     from tokmix_lens.mixture.decomposition import from_words as from_words
     from tokmix_lens.mixture.find import find_mixture as find_mixture
     from tokmix_lens.mixture.probe import TokenMixtureProbe as TokenMixtureProbe
+    from tokmix_lens.report import plots as plots
+    from tokmix_lens.report.concepts import save_browser as save_browser
+    from tokmix_lens.report.concepts import show_concept as show_concept
+    from tokmix_lens.report.pages import save_report as save_report
+    from tokmix_lens.report.texts import show_scores as show_scores
+    from tokmix_lens.report.texts import show_steering as show_steering
     from tokmix_lens.saes.export import to_sae_lens as to_sae_lens
     from tokmix_lens.saes.importing import from_sae_lens as from_sae_lens
     from tokmix_lens.saes.training import train_sae as train_sae
+    from tokmix_lens.steering.control_vectors import to_gguf as to_gguf
     from tokmix_lens.steering.dictionary import Dictionary as Dictionary
     from tokmix_lens.steering.direction import Direction as Direction
     from tokmix_lens.steering.patching import activation_patching as activation_patching
@@ -51,7 +60,6 @@ if TYPE_CHECKING:
     from tokmix_lens.studies.compare import compare as compare
     from tokmix_lens.studies.conca_paper import reproduce_conca as reproduce_conca
     from tokmix_lens.studies.feature_alignment import feature_alignment as feature_alignment
-    from tokmix_lens.studies.feature_alignment import nearest_features as nearest_features
     from tokmix_lens.studies.mixture_paper import reproduce_token_mixture as reproduce_token_mixture
     from tokmix_lens.studies.steering import evaluate_steering as evaluate_steering
     from tokmix_lens.studies.sweep import sweep as sweep
@@ -92,7 +100,7 @@ _HOMES = {
     "load": "loading",
     "load_model": "hooks.pretrained",
     "logits": "hooks.run",
-    "nearest_features": "studies.feature_alignment",
+    "nearest_features": "evals.nearest",
     "paper_task": "data.hub_tasks",
     "read_brain": "data.brain",
     "read_labelled": "data.labelled",
@@ -101,11 +109,18 @@ _HOMES = {
     "reproduce_conca": "studies.conca_paper",
     "reproduce_token_mixture": "studies.mixture_paper",
     "sae_probes_tasks": "data.sae_probes",
+    "save_browser": "report.concepts",
+    "save_report": "report.pages",
+    "save_table": "core.spreadsheets",
     "sentiment_examples": "data.examples",
+    "show_concept": "report.concepts",
+    "show_scores": "report.texts",
+    "show_steering": "report.texts",
     "stability": "studies.token_checks",
     "stream": "hooks.capture",
     "sweep": "studies.sweep",
     "synthetic_graph": "studies.synthetic",
+    "to_gguf": "steering.control_vectors",
     "to_sae_lens": "saes.export",
     "token_overlap": "studies.token_checks",
     "tokenize": "hooks.tokens",
@@ -113,14 +128,15 @@ _HOMES = {
     "train_sae": "saes.training",
     "unembedding": "hooks.head",
 }
-__all__ = [*_HOMES, "evals"]
+_MODULES = {"evals": "evals", "plots": "report.plots"}
+__all__ = [*_HOMES, *_MODULES]
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("tokmix-lens")
-    if name == "evals":
-        return import_module(f"{__name__}.evals")
+    if name in _MODULES:
+        return import_module(f"{__name__}.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -41,7 +41,15 @@ def test_probe_saves_what_the_library_finds_and_overwrites_only_when_told(capsys
     assert status == 1
     assert "--overwrite" in error
     assert run(capsys, "probe", tmp_path / "next.csv", *options, "--overwrite")[0] == 0
-    assert {path.name for path in out.iterdir()} == {"positive", "negative", "results.json", "_bad"}
+    assert {path.name for path in out.iterdir()} == {
+        "positive",
+        "negative",
+        "_bad",
+        "results.json",
+        "report.html",
+        "tokens.csv",
+        "test.csv",
+    }
     assert [path.name for path in (out / "_bad").iterdir()] == ["notes.txt"]
     (out / "results.json").write_text("[1]")
     assert "not from this command" in run(capsys, "probe", tmp_path / "next.csv", *options, "--overwrite")[2]
@@ -130,6 +138,11 @@ def test_compare_reads_both_kinds_of_folder(capsys, tmp_path, plain, examples):
     assert pd.read_csv(out).value.tolist() == pytest.approx(wanted.value.tolist(), abs=1e-3)
     assert pd.read_csv(out).dictionary[0] == "'=conca"
     assert "--overwrite" in run(capsys, *args)[2]
+    status, printed, _ = run(capsys, *args, "--out", tmp_path / "folder", "--json")
+    assert json.loads(printed)["comparison"] == json.loads(
+        (tmp_path / "folder" / "comparison.json").read_text()
+    )
+    assert "worse than" in (tmp_path / "folder" / "report.html").read_text()
 
 
 def test_reproduce(capsys, tmp_path):
@@ -145,4 +158,70 @@ def test_reproduce(capsys, tmp_path):
     )
     assert run(capsys, *args, "--part", "diagnostics")[0] == 0
     assert pd.read_csv(tmp_path / "out" / "sufficiency.csv")["item"].nunique() == 23
+    assert "entropy_bits" in (tmp_path / "out" / "report.html").read_text()
     assert "other 'width'" in run(capsys, *args, "--set", "width=64")[2]
+
+
+def test_steer_and_export_give_what_the_library_does(capsys, tmp_path, plain, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    direction, conca = tiny.direction(plain), tiny.conca()
+    direction.save("joy")
+    conca.save("conca")
+    assert run(capsys, "export", "joy", "--out", "joy.gguf", "--alpha", 9)[0] == 0
+    for args, hook in (
+        (("joy", "--alpha", 9), direction.steer(9)),
+        (("joy.gguf", "--alpha", 1, "--model", tiny.checkpoint("gpt2")), direction.steer(9)),
+        (("conca", "--alpha", 9, "--code", 3), conca.steer(3, 9)),
+    ):
+        printed = run(capsys, "steer", *args, "--prompt", "I", "--temperature", 0, "--json")[1]
+        assert [row["continuation"] for row in json.loads(printed)["steering"]] == tml.generate(
+            plain, "I", hooks=[hook]
+        )
+    assert run(capsys, "export", "conca", "--out", "lens")[0] == 0
+    tiny.assert_close(tml.from_sae_lens("lens").encode(tiny.token_rows()), conca.encode(tiny.token_rows()))
+    for args, message in (
+        (("export", "joy", "--out", "joy.gguf"), "--overwrite"),
+        (("export", "joy", "--out", "folder"), "must end in .gguf"),
+        (("steer", "conca", "--prompt", "I"), "with --code"),
+        (("steer", "joy"), "--prompt"),
+        (("steer", "joy", "--prompt", "I", "--device", "nonsense"), "--device cpu"),
+        (("probe", "x.csv", "--k", 0), "--k"),
+        (("nonsense",), "No such command"),
+    ):
+        status, out, error = run(capsys, *args)
+        assert (status > 0, out) == (True, "")
+        assert message in error.splitlines()[-1]
+
+
+def test_browse_and_json(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus.txt").write_text("\n".join(tiny.corpus(30)))
+    model = "--model", tiny.checkpoint("gpt2"), "--json"
+    assert json.loads(run(capsys, "demo", *model)[1])["test"][0]["method"] == "token mixture"
+    assert (
+        json.loads(run(capsys, "capture", "corpus.txt", "--out", "store", *model)[1])["stores"][0]["d_model"]
+        == 32
+    )
+    assert json.loads(
+        run(
+            capsys,
+            "train",
+            "store",
+            "--out",
+            "conca",
+            "--width",
+            64,
+            "--steps",
+            2,
+            "--batch-size",
+            64,
+            "--json",
+        )[1]
+    )["finished"]
+    pages = []
+    for texts in ("store", "corpus.txt"):
+        assert run(capsys, "browse", "conca", "--texts", texts, "--code", 5, "--overwrite")[0] == 0
+        pages.append((tmp_path / "concepts.html").read_text())
+    assert pages[0] == pages[1]
+    assert "Code 5" in pages[0]
+    assert "--overwrite" in run(capsys, "browse", "conca", "--texts", "store")[2]

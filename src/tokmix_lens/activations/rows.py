@@ -77,6 +77,11 @@ class Activations:
     def __repr__(self) -> str:
         return f"Activations({self.origin.model}, site={self.site!r}, pool={self.pool!r}, shape={self.shape})"
 
+    def _repr_html_(self) -> str:
+        from tokmix_lens.report.summaries import summary
+
+        return summary(self)._repr_html_()
+
     def take(self, numbers: Numbers) -> Float[Tensor, "n d_model"]:
         """A copy of these rows, as a plain tensor."""
         return self._tensor.index_select(0, torch.from_numpy(numbers))

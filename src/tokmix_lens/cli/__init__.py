@@ -4,13 +4,11 @@ import re
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import typer
 
-from tokmix_lens.cli import options as shared
-from tokmix_lens.cli import studies, training
+from tokmix_lens.cli import dictionaries, directions, reproduce, training
 
 app = typer.Typer(
     help="Find concepts in a language model, as readable tokens or as a dictionary, and steer with them.",
@@ -18,71 +16,40 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for _command in (
+    *(directions.demo, directions.probe, directions.steer, directions.export),
+    *(training.capture, training.train, dictionaries.compare, dictionaries.browse),
+):
+    app.command()(_command)
+app.add_typer(reproduce.app, name="reproduce")
 
-
-@app.command()
-def demo(model: shared.Model = "gpt2") -> None:
-    """Fit a ten-token sentiment direction, and steer with it."""
-    from tokmix_lens.cli.demo import run_demo
-
-    run_demo(model)
-
-
-@app.command()
-def probe(
-    file: Annotated[Path, typer.Argument(help="A CSV or TSV file with a text and a label column.")],
-    model: shared.Model = "gpt2",
-    out: Annotated[
-        Path | None, typer.Option(help="Where to save.", show_default="FILE's name + -directions")
-    ] = None,
-    k: Annotated[int, typer.Option("--k", "-k", min=1, help="The most tokens to use.")] = 10,
-    site: Annotated[
-        list[str] | None, typer.Option(help="A site to try; repeatable.", show_default="every block")
-    ] = None,
-    text: Annotated[str | None, typer.Option(help="The text column.")] = None,
-    label: Annotated[str | None, typer.Option(help="The label column.")] = None,
-    group: Annotated[str | None, typer.Option(help="A column whose equal values stay in one split.")] = None,
-    encoding: shared.Encoding = "utf-8-sig",
-    pool: Annotated[str, typer.Option(help="Read the 'last' token or the 'mean' of all.")] = "last",
-    chat: Annotated[bool, typer.Option("--chat", help="Put texts in the model's chat template.")] = False,
-    max_length: Annotated[int | None, typer.Option(min=1, help="Cut texts to this many tokens.")] = None,
-    prompt: Annotated[list[str] | None, typer.Option(help="A prompt to continue; repeatable.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Fixes the split and the sampling.")] = 0,
-    overwrite: shared.Overwrite = False,
-) -> None:
-    """Fit a direction for each class in your file, steer with them, and save them."""
-    from tokmix_lens.data.labelled import read_labelled
-
-    data = read_labelled(file, text=text, label=label, group=group, encoding=encoding)
-
-    from tokmix_lens.cli.probe import run_probe
-
-    sites = [shared.site_of(name) for name in site or ()]
-    options = {"k": k, "sites": sites or None, "pool": pool, "max_length": max_length}
-    run_probe(data, model, out or Path(f"{file.stem}-directions"), prompt, overwrite, chat, seed, options)
-
-
-app.command()(training.capture)
-app.command()(training.train)
-app.command()(studies.compare)
-app.add_typer(studies.reproduce, name="reproduce")
+_USAGE_ERROR: Any = typer.BadParameter.__base__
+_OPTIONS = (
+    r"\b(text|label|group|pairs|columns|sheet|encoding|max_tokens|max_length|pack|model|benign|ratings)="
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Run the command. Bad input ends in one line on stderr and exit status 1."""
+    """Run the command. Bad input ends in one line on stderr, and exit status 1, or 2 for a wrong option."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
-            app(argv, prog_name="tokmix-lens")
-        except SystemExit as stop:
-            if stop.code == 130:
-                print(
-                    "Stopped. A capture, a training or a reproduction goes on if run again.", file=sys.stderr
-                )
-            raise
+            status = app(argv, prog_name="tokmix-lens", standalone_mode=False) or 0
+        except _USAGE_ERROR as error:
+            status = 2
+            if type(error).__name__ != "NoArgsIsHelpError":  # That one has printed the help.
+                print(f"error: {' '.join(error.format_message().split())} See --help.", file=sys.stderr)
         except (ValueError, OSError, MemoryError, FloatingPointError) as error:
-            message = " ".join(str(error).split()).replace("overwrite=True", "--overwrite")
-            names = r"\b(text|label|group|encoding|max_tokens|max_length|pack)="
-            message = re.sub(names, lambda found: f"--{found[0]}".replace("_", "-"), message)
-            print(f"error: {message}", file=sys.stderr)
-            raise SystemExit(1) from None
+            status = 1
+            _say("error", error)
+    if status == 130:
+        print("Stopped. A capture, a training or a reproduction goes on if run again.", file=sys.stderr)
+    raise SystemExit(status)
+
+
+def _say(kind: str, message: Any) -> None:
+    """On one line, with the library's arguments spelt as options."""
+    line = " ".join(str(message).split()).replace("overwrite=True", "--overwrite")
+    print(
+        f"{kind}:", re.sub(_OPTIONS, lambda found: f"--{found[0]}".replace("_", "-"), line), file=sys.stderr
+    )

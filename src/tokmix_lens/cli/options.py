@@ -2,7 +2,10 @@
 
 import ast
 import dataclasses
+import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,7 +24,20 @@ Hub = Annotated[
 ]
 MaxLength = Annotated[int | None, typer.Option(min=1, help="The most tokens in a window.")]
 MaxTokens = Annotated[int | None, typer.Option(min=1, help="Stop reading the corpus after this many tokens.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on stdout.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result in --out.")]
+
+
+@contextmanager
+def output(as_json: bool) -> Iterator[dict[str, Any]]:
+    """Gives a dict for the results. With `as_json` they are printed in place of the command's text."""
+    result: dict[str, Any] = {}
+    with redirect_stdout(io.StringIO()) if as_json else nullcontext():
+        yield result
+    if as_json and result:
+        from tokmix_lens.core import spreadsheets
+
+        print(spreadsheets.as_json(result))
 
 
 def site_of(name: str) -> int | str:

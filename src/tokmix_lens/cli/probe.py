@@ -9,39 +9,59 @@ import pandas as pd
 
 from tokmix_lens.cli.show import load, show_probe, show_steering
 from tokmix_lens.core import saving
+from tokmix_lens.core.spreadsheets import as_json, save_table
 from tokmix_lens.mixture.find import find_mixture
 from tokmix_lens.mixture.probe import TokenMixtureProbe
+from tokmix_lens.report.html import check_page
+from tokmix_lens.report.pages import save_report
 
-_RESULTS = "results.json"
+_RESULTS, _REPORT = "results.json", "report.html"
 _PROMPTS = ("I think that",)
 _CLASSES_STEERED = 5
 
 
 def run_probe(
     data: pd.DataFrame,
-    name: str,
+    loading: tuple[str, str, str | None],
     out: Path,
     prompts: list[str] | None,
     overwrite: bool,
-    chat: bool,
-    seed: int,
     options: dict[str, Any],
-) -> None:
-    """Fit, save, and print tokens, accuracy and continuations."""
+) -> dict[str, Any]:
+    """Fit, save, and print tokens, accuracy and continuations.
+
+    `loading` is the model, its dtype and its device.
+    """
     folders = _folder_names(sorted(data["label"].unique()))
     earlier = _check_out(out, folders, overwrite)
-    model = load(name)
+    model, name = load(*loading), loading[0]
     print(f"{data['label'].nunique()} classes in {name}, from {len(data)} texts")
-    probe = find_mixture(
-        model, data["text"], data["label"], groups=data.get("group"), chat=chat, seed=seed, **options
-    )
+    probe = find_mixture(model, data["text"], data["label"], groups=data.get("group"), **options)
     show_probe(probe)
-    saved = _save(probe, name, out, folders, earlier)
-    print("\nSaved; open a direction with tokmix_lens.load(path, model=model):")
-    print(*(f"  {path}" for path in (*saved, out / _RESULTS)), sep="\n")
+    results = results_of(probe, name) | {"directions": folders}
+    saved = _save(probe, results, out, earlier)
     # With two classes, each direction is the other one reversed.
-    for label in probe.classes_[1:] if len(probe.classes_) == 2 else probe.classes_[:_CLASSES_STEERED]:
-        show_steering(model, probe.direction(label), prompts or _PROMPTS, chat, seed)
+    steered = probe.classes_[1:] if len(probe.classes_) == 2 else probe.classes_[:_CLASSES_STEERED]
+    sampling = {name: options[name] for name in ("chat", "seed")}
+    views = {
+        label: show_steering(model, probe.direction(label), prompts or _PROMPTS, **sampling)
+        for label in steered
+    }
+    sections = {"The probe": probe} | {f"Toward {label}": view for label, view in views.items()}
+    page = save_report(sections, out / _REPORT, title="A token mixture")
+    print("\nSaved; open a direction with tokmix_lens.load(path, model=model), or with tokmix-lens steer:")
+    print(*(f"  {path}" for path in (*saved, page, out / _RESULTS)), sep="\n")
+    return results | {"report": page, "steering": {label: view.table for label, view in views.items()}}
+
+
+def results_of(probe: TokenMixtureProbe, model: str) -> dict[str, Any]:
+    """What `results.json` holds."""
+    tables = {
+        "tokens": probe.tokens_.drop(columns="bytes"),
+        "test": probe.report_,
+        "validation": probe.sites_,
+    }
+    return {"model": model, "site": probe.site_} | tables
 
 
 def _check_out(out: Path, folders: dict[str, str], overwrite: bool) -> list[str]:
@@ -52,7 +72,11 @@ def _check_out(out: Path, folders: dict[str, str], overwrite: bool) -> list[str]
         raise FileExistsError(f"{out} is not empty. Choose another --out, or pass --overwrite.")
     for folder in folders.values():
         saving.check_target(out / folder, "direction")
+    if out.exists():
+        check_page(out / _REPORT)
     if not (out / _RESULTS).exists():
+        if taken := [name for name in ("tokens.csv", "test.csv") if (out / name).exists()]:
+            raise FileExistsError(f"{out / taken[0]} is not from this command. Choose another --out.")
         return []
     try:
         return list(json.loads((out / _RESULTS).read_bytes())["directions"].values())
@@ -60,19 +84,11 @@ def _check_out(out: Path, folders: dict[str, str], overwrite: bool) -> list[str]
         raise FileExistsError(f"{out / _RESULTS} is not from this command. Choose another --out.") from None
 
 
-def _save(
-    probe: TokenMixtureProbe, name: str, out: Path, folders: dict[str, str], earlier: list[str]
-) -> list[Path]:
-    saved = [probe.direction(label).save(out / folder) for label, folder in folders.items()]
-    results = {
-        "model": name,
-        "site": probe.site_,
-        "directions": folders,
-        "tokens": probe.tokens_.drop(columns="bytes").to_dict("records"),
-        "test": probe.report_.to_dict("records"),
-        "validation": probe.sites_.to_dict("records"),
-    }
-    (out / _RESULTS).write_text(json.dumps(results, indent=1, ensure_ascii=False), encoding="utf-8")
+def _save(probe: TokenMixtureProbe, results: dict[str, Any], out: Path, earlier: list[str]) -> list[Path]:
+    saved = [probe.direction(label).save(out / folder) for label, folder in results["directions"].items()]
+    saving.write_file(out / _RESULTS, as_json(results).encode())
+    for name in ("tokens", "test"):
+        save_table(results[name], out / f"{name}.csv", overwrite=True)
     # The replaced run's classes must not pass for this one's.
     for folder in [manifest.parent for manifest in out.glob(f"*/{saving.MANIFEST}")]:
         if folder.name in earlier and not any(map(folder.samefile, saved)):

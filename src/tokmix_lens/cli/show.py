@@ -1,4 +1,4 @@
-"""Print a probe and what steering with it does."""
+"""Print results for a person to read."""
 
 import json
 import sys
@@ -10,9 +10,10 @@ import torch
 
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.hooks.pretrained import load_model
-from tokmix_lens.hooks.run import generate
 from tokmix_lens.mixture.probe import TokenMixtureProbe
-from tokmix_lens.steering.direction import Direction
+from tokmix_lens.report import texts
+from tokmix_lens.report.html import View
+from tokmix_lens.steering.strength import Steerable, as_directions
 
 _TOKENS_SHOWN = 20
 
@@ -21,6 +22,11 @@ def load(name: str, dtype: str = "float32", device: str | None = None) -> Any:
     """Load a model, saying so on stderr."""
     check_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
     print(f"Loading {name} ...", file=sys.stderr)
+    if device is not None:
+        try:
+            torch.zeros(1, device=device)
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"--device {device} can't be used here ({error}). Try --device cpu.") from error
     return load_model(name, host="transformers", dtype=getattr(torch, dtype), device=device)
 
 
@@ -38,20 +44,21 @@ def show_probe(probe: TokenMixtureProbe) -> None:
 
 
 def show_steering(
-    model: Any, direction: Direction, prompts: Sequence[str], chat: bool = False, seed: int = 0
-) -> None:
-    """Continuations at alpha -4, 0 and 4, sampled with the same draws."""
-    print(f"\nSteering toward {direction.name!r} (sampled, with the same draws at each alpha):")
-    texts = {
-        alpha: generate(
-            model, prompts, hooks=[direction.steer(alpha)], temperature=0.7, top_k=40, seed=seed, chat=chat
-        )
-        for alpha in (-4, 0, 4)
-    }
-    for i, prompt in enumerate(prompts):
+    model: Any,
+    direction: Steerable,
+    prompts: Sequence[str],
+    alphas: Sequence[float] = (-4, 0, 4),
+    **options: Any,
+) -> View:
+    """Continuations at each strength, with the same draws."""
+    view = texts.show_steering(model, direction, list(dict.fromkeys(prompts)), alphas, **options)
+    assert view.table is not None
+    print(f"\nSteering toward {as_directions(direction)[0].name!r} (with the same draws at each alpha):")
+    for prompt, rows in view.table.groupby("prompt", sort=False):
         print(f"  {prompt}")
-        for alpha, continuations in texts.items():
-            print(f"    alpha {alpha:>2}: {json.dumps(continuations[i], ensure_ascii=False)}")
+        for row in rows.itertuples():
+            print(f"    alpha {row.alpha:>2.3g}: {json.dumps(row.continuation, ensure_ascii=False)}")
+    return view
 
 
 def show_comparison(table: pd.DataFrame) -> None:

@@ -29,6 +29,7 @@ def capture(
     dtype: shared.Dtype = "float32",
     device: shared.Device = None,
     overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
 ) -> None:
     """Write a corpus's activations to disk."""
     source = shared.corpus_of(corpus, hub, text, encoding)
@@ -52,8 +53,11 @@ def capture(
         overwrite=overwrite,
     )
     written: Any = stores.values() if isinstance(stores, dict) else [stores]
-    for store in written if ranks.join().leads else ():
-        print(f"{len(store):,} rows of width {store.shape[1]} from site {store.site}: {store.path}")
+    with shared.output(as_json) as result:
+        for store in written if ranks.join().leads else ():
+            print(f"{len(store):,} rows of width {store.shape[1]} from site {store.site}: {store.path}")
+            facts = {"site": store.site, "rows": len(store), "d_model": store.shape[1], "path": store.path}
+            result.setdefault("stores", []).append(facts)
 
 
 def _setting(text: str) -> Any:
@@ -95,6 +99,7 @@ def train(
     dtype: shared.Dtype = "float32",
     device: shared.Device = None,
     overwrite: shared.Overwrite = False,
+    as_json: shared.Json = False,
 ) -> None:
     """Train a ConCA dictionary."""
     import tokmix_lens as tml
@@ -130,11 +135,13 @@ def train(
         raise ValueError(f"{source} holds a {type(data).__name__}. Pass the folder that capture wrote.")
     conca = tml.train_conca(data, config, to=out, overwrite=overwrite, device=device)
     if ranks.join().leads:
-        history = conca.history.iloc[
-            sorted({*range(0, len(conca.history), 1 + len(conca.history) // 11), len(conca.history) - 1})
-        ]
-        print("On held-out rows (mse is a row's squared error; fvu, its share of the variance):")
-        print(history.to_string(index=False, float_format="{:.4g}".format))
-        print(f"\n{conca}\nSaved; open it with tokmix_lens.load({str(out)!r}, model=model).")
+        with shared.output(as_json) as result:
+            history = conca.history.iloc[
+                sorted({*range(0, len(conca.history), 1 + len(conca.history) // 11), len(conca.history) - 1})
+            ]
+            print("On held-out rows (mse is a row's squared error; fvu, its share of the variance):")
+            print(history.to_string(index=False, float_format="{:.4g}".format))
+            print(f"\n{conca}\nSaved; open it with tokmix_lens.load({str(out)!r}, model=model).")
+            result |= {"path": out, "finished": conca.finished, "history": conca.history}
     if not conca.finished:
         raise typer.Exit(130)

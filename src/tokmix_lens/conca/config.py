@@ -111,6 +111,10 @@ class ConCAConfig:
         """The rows of a batch that the penalty is computed on."""
         return min(self.penalty_rows or self.batch_size, self.batch_size)
 
+    def describe(self) -> str:
+        """The variant, in a few words."""
+        return f"norm={self.norm!r}, surrogate={self.surrogate!r}, alpha={self.alpha:g}"
+
     def rate(self, step: int) -> float:
         """The learning rate at a step, counted from 1."""
         if step <= self.warmup:

@@ -1,16 +1,73 @@
-"""Tables as files for spreadsheets."""
+"""Tables as CSV for spreadsheets, and as JSON for programs."""
 
+import json
+import math
 import os
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from tokmix_lens.core import saving
 
 
-def write_csv(path: str | os.PathLike[str], table: pd.DataFrame) -> None:
-    """Write a table whole or not at all. Text that would run as a formula gets a leading quote."""
-    safe = table.map(
-        lambda cell: f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    """Write a table as `.csv` or as `.json`, whole or not at all.
+
+    In a CSV file, text that a spreadsheet would run as a formula gets a leading quote. JSON is a list of
+    records with every text as it is. In both, bytes are in hexadecimal.
+    """
+    target = Path(path).expanduser()
+    if not isinstance(table, pd.DataFrame) or target.suffix.lower() not in (".csv", ".json"):
+        raise ValueError(
+            f"Wanted a DataFrame and a .csv or .json path, but got a {type(table).__name__} and {target}."
+        )
+    if target.exists() and not overwrite:
+        raise FileExistsError(f"{target} exists. Choose another path, or pass overwrite=True.")
+    table = table.reset_index(drop=not any(table.index.names))
+    if target.suffix.lower() == ".csv":
+        content = table.astype(object).map(_inert).rename(columns=_inert).to_csv(index=False)
+    else:
+        content = as_json(table)
+    saving.write_file(target, content.encode())
+    return target
+
+
+def save_tables(folder: Path, tables: dict[str, pd.DataFrame]) -> None:
+    """Write each table in both forms, in a folder that is ours."""
+    for name, table in tables.items():
+        for suffix in ("csv", "json"):
+            save_table(table, folder / f"{name}.{suffix}", overwrite=True)
+
+
+def as_json(value: Any) -> str:
+    """Strict JSON, with tables as lists of records and missing numbers as null."""
+    return json.dumps(_plain(value), indent=1, ensure_ascii=False, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        value = value.to_dict("records")
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if value is None or value is pd.NA or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    return (
+        value
+        if isinstance(value, str | int | float)
+        else value.hex()
+        if isinstance(value, bytes)
+        else str(value)
     )
-    saving.write_file(Path(path), safe.to_csv(index=False).encode())
+
+
+def _inert(cell: Any) -> Any:
+    cell = cell.hex() if isinstance(cell, bytes) else cell
+    risky = isinstance(cell, str) and (
+        cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@"))
+    )
+    return f"'{cell}" if risky else cell

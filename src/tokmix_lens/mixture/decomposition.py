@@ -16,6 +16,8 @@ from tokmix_lens.core.checks import check_count, check_finite, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
+from tokmix_lens.hooks.attach import host_of
+from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.mixture.pursuit import Sparse, by_budget, by_lasso
 from tokmix_lens.steering.dictionary import Codes, Dictionary
 from tokmix_lens.steering.direction import Direction
@@ -52,6 +54,7 @@ def decompose(
     lasso: float | None = None,
     codes: Codes | None = None,
     site: Site | None = None,
+    model: Any = None,
 ) -> Any:
     """Rebuild vectors from a few tokens with non-negative weights.
 
@@ -69,6 +72,7 @@ def decompose(
             `|weights @ atoms - vector|^2 + lasso * sum(weights)`, in the vector's own units.
         codes: Which of a dictionary's codes. By default all.
         site: For plain tensors, the block that they act at. It can also be given later, with `.at(site)`.
+        model: For vectors at `"final"` that don't say which model they are from.
 
     Example:
         `decompose(conca, head, k=10, codes=412).tokens`
@@ -79,6 +83,9 @@ def decompose(
         raise ValueError(f"lasso must be a positive number, but is {lasso!r}.")
     head, budget = as_head(head), check_count("k", 25 if k is None else k)
     given, names, origin, home = _read(vectors, codes, head.shape[1])
+    if origin is None and model is not None and (at := site if home is None else home) is not None:
+        at = parse_site(at, host_of(model).n_layers)
+        origin = site_origins(host_of(model), [at])[at]
     home, origin = _placed(head, origin, home, site)
     if given.ndim > 2 or not given.numel():
         raise ValueError(
@@ -203,7 +210,7 @@ def _placed(
     if origin is None and known is not None and home == "final":
         raise ValueError(
             "At 'final' the atoms depend on the final norm's gain, which only a model can tell. Use a block, "
-            "or pass Direction(vector, 'final', model=model)."
+            "or pass model= to decompose."
         )
     return home, known and replace(known, site=home, basis=head.basis)
 

@@ -211,6 +211,14 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
             )
         return self._directions[index, site]
 
+    def _repr_html_(self) -> str:
+        from tokmix_lens.report.summaries import summary
+
+        return summary(self)._repr_html_()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:  # scikit-learn's would show only the parameters.
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
     def _origin_at(self, site: Site | None) -> Origin | None:
         if site is None:
             raise ValueError(

@@ -291,6 +291,11 @@ class Dictionary(nn.Module):
         self.refresh()
         return placed(edit, positions, self._site(site), self.origin, site, transfer, "dictionary")
 
+    def _repr_html_(self) -> str:
+        from tokmix_lens.report.summaries import summary
+
+        return summary(self)._repr_html_()
+
     def extra_repr(self) -> str:
         model = f"{self.origin.model}, " if self.origin else ""
         return f"{model}site={self.site!r}, n_codes={self.n_codes}, d_model={self.d_model}"

@@ -18,7 +18,7 @@ from tokmix_lens.conca.controls import controls
 from tokmix_lens.conca.trainer import train_conca
 from tokmix_lens.core import ranks, saving
 from tokmix_lens.core.checks import check_choice, check_count
-from tokmix_lens.core.spreadsheets import write_csv
+from tokmix_lens.core.spreadsheets import save_tables
 from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.data.pairs import read_pairs
 from tokmix_lens.data.tasks import named_tasks, split_task
@@ -96,7 +96,8 @@ def reproduce_conca(
 ) -> dict[str, pd.DataFrame]:
     """Train the paper's dictionaries on a model's final state, and evaluate them beside the controls.
 
-    Each table is returned, and written to `out` as CSV. The same call again goes on from what is there.
+    Each table is returned, and written to `out` as CSV and JSON. The same call again goes on from what is
+    there.
 
     Args:
         model: A model from any host, with raw weights.
@@ -147,7 +148,7 @@ def reproduce_conca(
     for name, task in given["tasks"].items():
         split_task(name, task, size.task_rows, size.task_rows, 0)
     settings = asdict(size) | {name: digest(value) for name, value in given.items()} | {"live": live}
-    tables = {}
+    tables: dict[str, pd.DataFrame] = {}
     with opened(Path(out).expanduser(), origin, settings) as workspace:
         job = _Reproduction(
             model,
@@ -161,9 +162,9 @@ def reproduce_conca(
             progress,
         )
         for part in parts:
-            for name, table in getattr(job, part)().items():
-                write_csv(workspace.folder / f"{name}.csv", table)
-                tables[name] = table
+            made = getattr(job, part)()
+            save_tables(workspace.folder, made)
+            tables |= made
     return tables
 
 

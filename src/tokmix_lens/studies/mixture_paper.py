@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count, listing
 from tokmix_lens.core.site import Site, parse_site
-from tokmix_lens.core.spreadsheets import write_csv
+from tokmix_lens.core.spreadsheets import save_tables
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.brain import Brain
 from tokmix_lens.data.labels import number_labels
@@ -53,7 +53,7 @@ def reproduce_token_mixture(
     seed: int = 0,
     progress: bool = True,
 ) -> dict[str, pd.DataFrame]:
-    """Run the paper's experiments in the raw basis, with both solvers, and save each table as CSV.
+    """Run the paper's experiments in the raw basis, with both solvers, and save each table.
 
     Args:
         model: A model whose weights are not processed.
@@ -157,8 +157,7 @@ def reproduce_token_mixture(
                 measure = partial(brain_alignment, model, brain, progress=progress, **options)
                 keep("brain", workspace.kept(f"brain-{solver}-{_mark(brain)}", measure), solver=solver)
         results = {name: pd.concat(parts, ignore_index=True) for name, parts in found.items()}
-        for name, table in results.items():
-            write_csv(folder / f"{name}.csv", table)
+        save_tables(folder, results)
     return results
 
 

@@ -34,6 +34,19 @@ BEATS = "beats every control"
 _COLUMNS = ["control", "margin", "margin_low", "margin_high", "verdict"]
 
 
+class Comparison(pd.DataFrame):
+    """A DataFrame that a notebook shows as metrics by dictionaries.
+
+    Whatever is made from it is a plain one.
+    """
+
+    def _repr_html_(self) -> str | None:
+        from tokmix_lens.report.summaries import summary
+
+        whole = {"dictionary", "metric", "value", "low", "high", "unit", "verdict"} <= set(self.columns)
+        return summary(self)._repr_html_() if whole else super()._repr_html_()
+
+
 def judged(items: pd.DataFrame, controls: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     """Summarise scores by item, and add to each dictionary's rows how they stand to its `controls`.
 
@@ -47,7 +60,7 @@ def judged(items: pd.DataFrame, controls: Mapping[str, Sequence[str]]) -> pd.Dat
         for name, metric in zip(table["dictionary"], table["metric"], strict=True)
     ]
     units = [_METRICS.get(metric, ("AUC", 1))[0] for metric in table["metric"]]
-    return table.assign(unit=units).join(pd.DataFrame(rows, columns=_COLUMNS))
+    return Comparison(table.assign(unit=units).join(pd.DataFrame(rows, columns=_COLUMNS)))
 
 
 def _against(

@@ -1,0 +1,1 @@
+"""Figures, notebook views and pages. Users' text is escaped everywhere, and nothing needs a network."""

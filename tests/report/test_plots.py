@@ -1,0 +1,72 @@
+import functools
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import studied
+import tokmix_lens as tml
+
+
+def drawn(figure, axis):
+    return np.concatenate([np.asarray(trace[axis], float) for trace in figure.data])
+
+
+@pytest.mark.parametrize(
+    ("plot", "table", "axis", "column"),
+    [
+        ("accuracy_by_k", "sweep", "y", lambda t: t.accuracy[t.chosen]),
+        ("accuracy_by_layer", "sweep", "y", lambda t: t.accuracy[t.k == 2]),
+        ("knock_out", "knock_out", "y", lambda t: pd.concat([t["drop"], t.random_drop])),
+        ("stability", "stability", "x", lambda t: t.frequency[t.in_probe]),
+        ("overlap", "overlap", "x", lambda t: t.jaccard),
+        ("alignment", "alignment", "x", lambda t: t.z),
+        (
+            "brain",
+            "brain",
+            "y",
+            lambda t: (
+                t.query("subject == 'mean' and words == 'held out' and metric == 'meta-correlation'").null
+            ),
+        ),
+        ("steering", "steering", "y", lambda t: t.effect),
+        ("patching", "patching", "z", lambda t: t.recovered),
+        ("comparison", "comparison", "x", lambda t: t.value),
+        ("tsne", "tsne", "x", lambda t: t.x),
+        ("diversity", "diversity", "y", lambda t: t.value),
+        ("sufficiency", "sufficiency", "x", lambda t: t.value),
+        ("training", "training", "y", lambda t: t.fvu),
+        ("tokens", "tokens", "x", lambda t: t.importance),
+        ("ablation", "ablation", "y", lambda t: t.value),
+    ],
+)
+def test_a_plot_shows_its_tables_figures_also_after_saving(plot, table, axis, column, tmp_path):
+    table, draw = studied.tables()[table], getattr(tml.plots, plot)
+    before, wanted = table.copy(), column(table).dropna().to_numpy(float)
+    assert len(wanted)
+    saved = (
+        pd.read_csv(tml.save_table(table, tmp_path / "t.csv")),
+        pd.read_json(tml.save_table(table, tmp_path / "t.json"), precise_float=True),
+    )
+    for each in (table, *saved):
+        assert np.isclose(wanted[:, None], drawn(draw(each), axis).ravel(), atol=1e-6).any(axis=1).all()
+    pd.testing.assert_frame_equal(pd.DataFrame(table), before)
+    with pytest.raises(ValueError, match="Wanted the table that"):
+        draw(pd.DataFrame({"other": [1]}))
+
+
+def test_error_bars_span_each_rows_own_interval():
+    table = studied.tables()["steering"]
+    bars = functools.reduce(np.append, (t.y + t.error_y.array for t in tml.plots.steering(table).data))
+    assert set(np.round(bars, 6)) == set(table.high.round(6))
+
+
+def test_text_stays_text_in_spreadsheets(tmp_path):
+    texts = ["=SUM(", " =1+1", "-x", "@a", "<script>", "a,b\nc", "NA"]
+    table = pd.DataFrame({"=head": texts, "n": -1.5, "none": np.nan, "bytes": b"\xff"})
+    read = pd.read_csv(tml.save_table(table, tmp_path / "t.csv"), keep_default_na=False)
+    assert read["'=head"].tolist() == ["'=SUM(", "' =1+1", "'-x", "'@a", *texts[4:]]
+    assert (read.n == -1.5).all()
+    assert pd.read_json(tml.save_table(table, tmp_path / "t.json"))["=head"].tolist() == texts
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        tml.save_table(table, tmp_path / "t.csv")
