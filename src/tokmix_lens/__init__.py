@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from tokmix_lens.steering.patching import activation_patching as activation_patching
     from tokmix_lens.steering.strength import calibrate as calibrate
     from tokmix_lens.steering.strength import kl as kl
+    from tokmix_lens.steering.strength import sweep_strengths as sweep_strengths
     from tokmix_lens.studies.brain import brain_alignment as brain_alignment
     from tokmix_lens.studies.compare import compare as compare
     from tokmix_lens.studies.conca_paper import reproduce_conca as reproduce_conca
@@ -119,6 +120,7 @@ _HOMES = {
     "stability": "studies.token_checks",
     "stream": "hooks.capture",
     "sweep": "studies.sweep",
+    "sweep_strengths": "steering.strength",
     "synthetic_graph": "studies.synthetic",
     "to_gguf": "steering.control_vectors",
     "to_sae_lens": "saes.export",

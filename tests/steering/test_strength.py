@@ -40,3 +40,14 @@ def test_several_sites_at_once(model):
     assert torch.equal(tiny.log_probs(model), before)
     with pytest.raises(ValueError, match="another model"):
         tml.logits(tiny.build("transformers", seed=1), "a", hooks=direction.steer_at([0], 3))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_sweep_of_strengths_equals_a_loop(model, temperature):
+    direction, options = tiny.direction(model), {"temperature": temperature, "max_new_tokens": 5}
+    table = tml.sweep_strengths(model, direction, tiny.TEXTS, [-9, 0, 9], batch_tokens=60, **options)
+    for alpha, rows in table.groupby("alpha"):
+        assert rows.continuation.tolist() == tml.generate(
+            model, tiny.TEXTS, hooks=[direction.steer(alpha)], **options
+        )
+    assert table.continuation.nunique() > 3

@@ -56,6 +56,7 @@ def generate(
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int = 0,
+    copies: int = 1,
     use_cache: bool = True,
     chat: bool = False,
     bos: bool = True,
@@ -73,6 +74,7 @@ def generate(
         top_k: Sample among this many of the likeliest tokens.
         top_p: Sample among the likeliest tokens that make up this share of the probability.
         seed: Fixes the draws of each row and step, whatever the batching and the hooks.
+        copies: Run the whole list this many times, with the same draws, for hooks that differ by row.
         use_cache: Use the KV cache. The result is the same without it.
         chat: As in `capture`.
         bos: As in `capture`.
@@ -93,6 +95,7 @@ def generate(
             f"{host.n_ctx}. Lower max_new_tokens, or cut the prompts with max_length=."
         )
     draws = torch.rand(len(rows), steps, generator=torch.Generator().manual_seed(seed))
+    rows, draws = rows * check_count("copies", copies), draws.repeat(copies, 1)
     results = [""] * len(rows)
     with hooked(model, hooks), torch.no_grad(), host.evaluating():
         for tokens, prompt in batches(host, rows, "left", batch_tokens, extra=steps):

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from tokmix_lens.core.vocabulary import readable
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.prompts import Texts, as_list
-from tokmix_lens.hooks.run import generate
 from tokmix_lens.report.html import View, fragment, place, shade
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.steering.strength import Steerable, as_directions, steering_hooks
+from tokmix_lens.steering.strength import Steerable, as_directions, sweep_strengths
 
 _MOST_TEXTS = 1000
 
@@ -95,19 +93,10 @@ def show_steering(
     `temperature=0.7` and `top_k=40`. For a dictionary's code, pass `dictionary.direction(code)`.
     """
     starts, first = _few(prompts), as_directions(direction)[0]
-    if not (strengths := list(dict.fromkeys(np.atleast_1d(alphas).tolist()))):
-        raise ValueError("alphas is empty. Give at least one strength, such as alphas=[0, 4].")
     options = ({} if options.get("temperature") == 0 else {"temperature": 0.7, "top_k": 40}) | options
-    units = options.pop("units", "norm")
-    columns = [
-        generate(model, starts, hooks=steering_hooks(direction, alpha, units), **options)
-        for alpha in strengths
-    ]
-    rows = list(zip(starts, zip(*columns, strict=True), strict=True))
-    table = pd.DataFrame(
-        [(p, a, e) for p, endings in rows for a, e in zip(strengths, endings, strict=True)],
-        columns=["prompt", "alpha", "continuation"],
-    )
+    table = sweep_strengths(model, direction, starts, alphas, **options)
+    strengths = table["alpha"].unique().tolist()
+    rows = zip(starts, table["continuation"].to_numpy().reshape(len(starts), -1).tolist(), strict=True)
     shaded = [(alpha, shade(0.6 * alpha / (max(map(abs, strengths)) or 1))) for alpha in strengths]
     title = f"Steering{f' toward {first.name!r}' if first.name else ''}: {place(first.origin, first.site)}"
     note = "Sampled, with the same draws at each strength." if options["temperature"] else "Greedy."

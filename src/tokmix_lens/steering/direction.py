@@ -111,10 +111,10 @@ class Direction(nn.Module):
 
         `alpha` counts sixteenths of the site's typical residual norm, so 4 adds a quarter of it; with
         `units="raw"` it is a plain length, and with `"vector"` a multiple of the vector as it is. It may be
-        negative, or a tensor that takes gradients.
+        negative, or a tensor that takes gradients, with one strength or one for each text.
         """
         check_choice("units", units, ("norm", "raw", "vector"))
-        edit = Steer(self, _number("alpha", alpha), units)
+        edit = Steer(self, alpha if _is_one_each(alpha) else _number("alpha", alpha), units)
         return self._hook(edit, Positions(positions, include_first), site, transfer)
 
     def steer_at(
@@ -324,6 +324,10 @@ class Direction(nn.Module):
 
     def _origin_for(self, x: Any) -> Origin | None:
         return self.place_at(x.site)[1] if self.site is None and isinstance(x, Activations) else self.origin
+
+
+def _is_one_each(alpha: Any) -> bool:
+    return isinstance(alpha, Tensor) and alpha.ndim == 1 and len(alpha) > 1 and bool(alpha.isfinite().all())
 
 
 def _number(name: str, value: Any) -> Any:

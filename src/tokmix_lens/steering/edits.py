@@ -10,6 +10,7 @@ from torch import Tensor
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.hooks.hook import Edit, Stream
 from tokmix_lens.hooks.passes import Grid
+from tokmix_lens.hooks.positions import by_row
 from tokmix_lens.steering.sources import Source
 
 STEPS_PER_NORM = 16
@@ -47,12 +48,18 @@ class _AlongVector(Edit):
 class Steer(_AlongVector):
     """Add the vector at a set length."""
 
-    def __init__(self, direction: Any, alpha: float | Float[Tensor, ""], units: str) -> None:
+    def __init__(self, direction: Any, alpha: float | Float[Tensor, "*texts"], units: str) -> None:
         super().__init__(direction, "steer")
-        self.alpha, self.units, self._inspected = alpha, units, False
+        self.alpha, self.units = alpha, units
+        self.needs_grid = self._inspected = isinstance(alpha, Tensor) and alpha.numel() > 1
 
-    def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Float[Tensor, "d_model"]:
+    def change(
+        self, stream: Stream, grid: Grid | None, origin: Origin | None
+    ) -> Float[Tensor, "... d_model"]:
         length = self.alpha.to(stream) if isinstance(self.alpha, Tensor) else self.alpha
+        if self.needs_grid:
+            assert grid is not None
+            length = by_row(length, grid, "alpha")[:, None, None]  # type: ignore[arg-type]
         if self.units == "vector":
             return self.direction.vector.to(stream) * length
         if self.units == "norm":
@@ -78,8 +85,8 @@ class Steer(_AlongVector):
             )
 
     def __repr__(self) -> str:
-        alpha = self.alpha.item() if isinstance(self.alpha, Tensor) else self.alpha
-        return f"steer(alpha={alpha:g}{'' if self.units == 'norm' else ', ' + self.units})"
+        alpha = ", ".join(f"{each:g}" for each in torch.as_tensor(self.alpha).flatten().tolist()[:8])
+        return f"steer(alpha={alpha}{'' if self.units == 'norm' else ', ' + self.units})"
 
 
 class SetComponent(_AlongVector):

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch import Tensor
 from tokmix_lens.hooks.attach import hooked, host_of
 from tokmix_lens.hooks.batches import apply_head, batches, head_inputs
 from tokmix_lens.hooks.hook import Hook
-from tokmix_lens.hooks.prompts import Texts, encode
+from tokmix_lens.hooks.prompts import Texts, as_list, encode
+from tokmix_lens.hooks.run import generate
 from tokmix_lens.steering.direction import Direction
 
 Steerable = Direction | Sequence[Direction]
@@ -110,6 +112,34 @@ def calibrate(
     return Meter(model, texts).calibrate(direction, kl, sign)
 
 
+def sweep_strengths(
+    model: Any,
+    direction: Steerable,
+    prompts: Texts,
+    alphas: Sequence[float],
+    *,
+    units: str = "norm",
+    **options: Any,
+) -> pd.DataFrame:
+    """Continue each prompt at each strength: a row for each `prompt` and `alpha`, with its `continuation`.
+
+    It gives what a `generate` call for each strength would, but runs them in the same batches. The options go
+    to `generate`.
+    """
+    starts, strengths = as_list(prompts), list(dict.fromkeys(np.atleast_1d(alphas).tolist()))
+    if not strengths:
+        raise ValueError("alphas is empty. Give at least one strength, such as alphas=[0, 4].")
+    each = torch.tensor(strengths, dtype=torch.float64).repeat_interleave(len(starts))
+    hooks = [*options.pop("hooks", ()), *steering_hooks(direction, each, units)]
+    endings = generate(model, prompts, hooks=hooks, copies=len(strengths), **options)
+    rows = [
+        (p, alpha, endings[j * len(starts) + i])
+        for i, p in enumerate(starts)
+        for j, alpha in enumerate(strengths)
+    ]
+    return pd.DataFrame(rows, columns=["prompt", "alpha", "continuation"])
+
+
 def as_directions(given: Steerable) -> list[Direction]:
     """One direction or several, as a list."""
     listed = list(given) if isinstance(given, list | tuple) else [given]
@@ -121,7 +151,7 @@ def as_directions(given: Steerable) -> list[Direction]:
     return listed  # type: ignore[return-value]
 
 
-def steering_hooks(directions: Steerable, alpha: float, units: str = "norm") -> list[Hook]:
+def steering_hooks(directions: Steerable, alpha: float | Tensor, units: str = "norm") -> list[Hook]:
     """A hook for each direction, at its own site."""
     return [direction.steer(alpha, units=units) for direction in as_directions(directions)]
 
