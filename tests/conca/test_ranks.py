@@ -1,5 +1,6 @@
 import socket
 
+import pytest
 import torch
 
 import tiny
@@ -61,3 +62,27 @@ def test_two_ranks_give_what_one_process_does(plain, tmp_path):
     alone = trained(tml.stream(plain, CORPUS, 1, memory=MEMORY))
     assert_close(tml.load(tmp_path / "live").encode(store), alone.encode(store), 2e-3)
     assert not torch.allclose(alone.encode(store), trained(store).encode(store), atol=0.02)
+
+
+def test_when_a_rank_dies_the_other_says_so_and_nothing_is_lost(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    result = tiny.run_script(
+        tmp_path,
+        f"""
+        import os, torch, tokmix_lens as tml
+        from tokmix_lens import ConCAConfig
+        from tokmix_lens.conca.run import Run
+        rank, measure = int(os.fork() == 0), Run.measure
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}")
+        Run.measure = lambda run, rows: os._exit(9) if rank and run.step == 7 else measure(run, rows)
+        rows = torch.randn(999, 8, generator=torch.Generator().manual_seed(0))
+        tml.train_conca(rows, {settings()!r}, to="run")
+        """,
+    )
+    assert "ConnectionError: Rank 0 of 2 has lost another rank" in result.stderr
+    rows = torch.randn(999, 8, generator=torch.Generator().manual_seed(0))
+    with pytest.warns(UserWarning, match="step 7 of 20"):
+        tml.load(tmp_path / "run")
+    assert_close(trained(rows, to=tmp_path / "run").encode(rows), trained(rows).encode(rows), 2e-3)

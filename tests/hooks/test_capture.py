@@ -193,3 +193,23 @@ def test_pitfall_19_rows_that_are_not_finite_are_named(plain):
     plain.transformer.wte.weight.data[699] = torch.inf
     with pytest.raises(ValueError, match=r"site 1 must be finite.*\(rows 1\)"):
         tml.capture(plain, [[0, 5], [0, 699], [0, 6]], 1)
+
+
+@pytest.mark.parametrize("pool", ["last", "tokens"])
+def test_a_batch_that_runs_out_of_memory_is_halved(model, pool):
+    texts, hooks, sizes = tiny.corpus(20), [tiny.direction(model, 0).steer(4, positions="last")], []
+    wanted = tml.capture(model, texts, [0, 2], pool=pool, hooks=hooks)
+
+    def limited(block, args, output):
+        sizes.append((output[0] if isinstance(output, tuple) else output).shape[:2].numel())
+        if sizes[-1] > most:
+            raise torch.OutOfMemoryError
+
+    tiny.block(model, 1).register_forward_hook(limited)
+    most = 120
+    for site, rows in tml.capture(model, texts, [0, 2], pool=pool, hooks=hooks).items():
+        tiny.assert_close(rows.tensor, wanted[site].tensor)
+    assert 0 < sum(size > most for size in sizes) <= 3
+    most = 5
+    with pytest.raises(MemoryError, match="single text"):
+        tml.capture(model, texts, 2)

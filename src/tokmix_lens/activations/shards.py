@@ -1,5 +1,6 @@
 """One file of a store: rows, what they are, and a checksum for each."""
 
+import zlib
 from pathlib import Path
 
 import safetensors.torch
@@ -19,9 +20,9 @@ class Shard:
         self.path = shard_path(folder, number)
         try:
             with safetensors.safe_open(self.path, "pt") as file:
-                self.key = file.metadata()["key"]
-                self.columns = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            self._rows, self._checks = self.columns.pop("rows"), self.columns.pop("checks")
+                self.key, self._crc = file.metadata()["key"], file.metadata().get("columns")
+                self._columns = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            self._rows, self._checks = self._columns.pop("rows"), self._columns.pop("checks")
         except FileNotFoundError:
             raise self.damaged("is missing") from None
         except (safetensors.SafetensorError, KeyError, TypeError) as error:
@@ -29,6 +30,12 @@ class Shard:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def columns(self) -> dict[str, Int[Tensor, "n"]]:
+        """What the rows are. A shard need not have a checksum for this."""
+        if self._crc not in (None, _crc(self._columns)):
+            raise self.damaged("has tokens that don't match their checksum")
+        return self._columns
 
     def read(self, numbers: Int[Tensor, "n"], out: Float[Tensor, "n d_model"]) -> None:
         """Copy rows to `out`, and refuse any that have changed since they were written."""
@@ -56,7 +63,15 @@ def write_shard(
 ) -> None:
     """Write a shard whole or not at all. `key` names the tokens that it was computed from."""
     tensors = columns | {"rows": rows, "checks": _checksums(rows)}
-    saving.write_file(shard_path(folder, number), safetensors.torch.save(tensors, {"key": key}))
+    saving.write_file(
+        shard_path(folder, number), safetensors.torch.save(tensors, {"key": key, "columns": _crc(columns)})
+    )
+
+
+def _crc(columns: dict[str, Tensor]) -> str:
+    return str(
+        zlib.crc32(b"".join(name.encode() + columns[name].numpy().tobytes() for name in sorted(columns)))
+    )
 
 
 def _checksums(rows: Float[Tensor, "n d_model"]) -> Int[Tensor, "n"]:

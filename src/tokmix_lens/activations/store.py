@@ -73,8 +73,9 @@ class Store(Activations):
         ascending, back = np.unique(numbers, return_inverse=True)
         columns = {name: np.empty(len(ascending), np.int64) for name in column_names(self.pool)}
         for shard, within, place in self._locate(ascending):
+            stored = shard.columns()
             for name, column in columns.items():
-                column[place] = shard.columns[name][within].numpy()
+                column[place] = stored[name][within].numpy()
         text = np.searchsorted(self._text_ends, numbers, side="right")
         return pd.DataFrame({"text": text} | {name: column[back] for name, column in columns.items()})
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any
 
+from tokmix_lens.core import limits
 from tokmix_lens.core.checks import check_choice, check_count, is_integer
 
 NORMS = ("layer", "batch", "group", "dropout")
@@ -68,6 +69,7 @@ class ConCAConfig:
         check_choice("step", self.step, ("auto", "collapsed", "plain"))
         for field in fields(self):
             object.__setattr__(self, field.name, _checked(field.name, field.type, getattr(self, field.name)))
+        limits.check_limit(self.width, limits.CODES, "width", "Use fewer codes.")
         if self.dropout >= 1:
             raise ValueError(
                 f"dropout is the share of codes dropped, and must be below 1, but is {self.dropout}."

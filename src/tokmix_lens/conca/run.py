@@ -14,6 +14,7 @@ from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.plain import plain_step
 from tokmix_lens.conca.weights import Weights, initial_weights, share_of
+from tokmix_lens.core.checks import check_memory
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.ranks import ALONE, Ranks
 
@@ -52,6 +53,15 @@ class Run:
         self.config, self.origin, self.ranks, self.step = config, feed.origin, ranks, 0
         self.units, self.device = Standardiser(feed, device, config.standardise, config.clip), device
         d_model = feed.sample.shape[1]
+        self.step_function = choose_step(config, d_model, device.type, ranks.size)
+        # Weights, gradients, Adam's two moments, the average and the result; and the plain step's codes.
+        codes = 4 * config.batch_size // ranks.size * (self.step_function is plain_step)
+        check_memory(
+            4 * config.width * (12 * d_model + codes),
+            f"Training {config.width:,} codes",
+            "Lower width or batch_size.",
+            device,
+        )
         self._moments = None
         if config.norm == "batch":
             rows = self.units(feed.sample)
@@ -60,7 +70,6 @@ class Run:
         self.gradients, self._first, self._second = (
             Weights(*map(torch.zeros_like, self.weights)) for _ in range(3)
         )
-        self.step_function = choose_step(config, d_model, device.type, ranks.size)
         self._half = config.mixed_precision and device.type == "cuda"
         self._average = Weights(*map(Tensor.clone, self.weights)) if config.average else None
         self._rates = {"encoder": 1.0, "decoder": config.decoder_length(d_model), "offset": 1.0}

@@ -52,9 +52,15 @@ def size_text(n_bytes: int) -> str:
     return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:.1f} MB"
 
 
-def check_memory(needed: int, what: str, remedy: str) -> None:
-    """Refuse a job that can't fit in the memory that is free."""
-    if needed > 2**28 and needed > (free := psutil.virtual_memory().available):
+def check_memory(needed: int, what: str, remedy: str, device: torch.device | None = None) -> None:
+    """Refuse a job that can't fit in the memory that is free: the machine's, or that of a GPU `device`."""
+    if needed <= 2**28:
+        return
+    free = psutil.virtual_memory().available
+    if device is not None and device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + cached
+    if needed > free:
         raise MemoryError(
             f"{what} needs {size_text(needed)} of memory, and {size_text(free)} is free. {remedy}"
         )

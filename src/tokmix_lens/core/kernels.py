@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _FEWEST_TOKENS = 16
-_SMALLEST_WEIGHT = 2**16
+_SMALLEST_WEIGHT, _LARGEST_WEIGHT = 2**16, 2**26
 
 
 def fast_linear(device: torch.device, n_tokens: int) -> AbstractContextManager[Any]:
@@ -30,7 +30,9 @@ def product(a: Float[Tensor, "m k"], b: Float[Tensor, "k n"], half: bool = False
     if half:
         return torch.mm(_aligned(a), _aligned(b), out_dtype=torch.float32)[: len(a), : b.shape[1]]
     if len(a) >= _FEWEST_TOKENS and _suits(a, b.T, None) and _onednn_is_faster():
-        return _onednn(a, b.T, None)
+        columns = max(1, _LARGEST_WEIGHT // len(b))  # It works on a copy of the weight.
+        parts = [_onednn(a, part.T, None) for part in b.split(columns, dim=1)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
     return a @ b
 
 

@@ -22,9 +22,16 @@ class Ranks(NamedTuple):
 
     def add(self, *tensors: Tensor) -> None:
         """Replace each tensor by its sum over the ranks."""
-        if self.size > 1:
-            for tensor in tensors:
+        for tensor in tensors if self.size > 1 else ():
+            try:
                 dist.all_reduce(tensor)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise ConnectionError(
+                    f"Rank {self.rank} of {self.size} has lost another rank, whose own output says why. "
+                    "Finished shards and the last checkpoint are kept: run the same job again to go on."
+                ) from error
 
     def wait(self) -> None:
         """Return once every rank has come this far."""

@@ -14,6 +14,8 @@ import filelock
 import safetensors.torch
 from torch import Tensor
 
+from tokmix_lens.core import limits
+
 FORMAT_VERSION = 1
 MANIFEST = "tokmix.json"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -74,10 +76,17 @@ def read(path: str | os.PathLike[str], *kinds: str) -> Saved:
     def damaged(cause: str) -> ValueError:
         return ValueError(f"{folder} is damaged: {cause}. Restore it from a copy, or save it again.")
 
+    size = (folder / MANIFEST).stat().st_size
+    limits.check_limit(
+        size,
+        limits.MANIFEST_BYTES,
+        f"The size in bytes of {folder / MANIFEST}",
+        "It is not one that we wrote.",
+    )
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(f"{MANIFEST} is not a JSON manifest with a format version") from error
     if newer:
         raise ValueError(
@@ -116,8 +125,8 @@ def sweep_drafts(folder: Path) -> None:
 
 def manifest_of(folder: Path) -> dict[str, Any]:
     """A folder's manifest, unchecked; empty if it has none that can be read."""
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads((folder / MANIFEST).read_bytes()))
+    with suppress(OSError, ValueError, TypeError, RecursionError), (folder / MANIFEST).open("rb") as file:
+        return dict(json.loads(file.read(limits.MANIFEST_BYTES)))
     return {}
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from tokmix_lens.core import limits
 from tokmix_lens.core.checks import listing
 
 
@@ -52,4 +53,7 @@ def number_labels(labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
             f"Labels must be classes, but {n} rows have {len(found)} different ones ({listing(found, 3)}). "
             "Check the label column; if it is a continuous score, put it in bins."
         )
+    limits.check_limit(
+        len(found), limits.CLASSES, "The number of classes", "Merge rare ones, or fit a few at a time."
+    )
     return (found.astype(object) if found.dtype.kind in "mM" else found).to_numpy(), codes

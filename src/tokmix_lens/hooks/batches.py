@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -67,6 +68,29 @@ def batches(
             chosen, order = order[:size], order[size:]
             yield pad([rows[i] for i in chosen.tolist()], side), Prompt(width, chosen, lengths)
             bar.update(int(lengths[chosen].sum()))
+
+
+class Halving:
+    """Runs batches, and after a device has run out of memory, runs them in pieces that fit."""
+
+    def __init__(self, run: Callable[[Tokens, Prompt], None]) -> None:
+        self._run, self._most = run, float("inf")
+
+    def __call__(self, tokens: Tokens, prompt: Prompt) -> None:
+        assert prompt.rows is not None
+        n, width = tokens.ids.shape
+        if n == 1 or n * width <= self._most:
+            with suppress(torch.OutOfMemoryError):  # Leaving this block frees what the failed pass held.
+                return self._run(tokens, prompt)
+            if n == 1:
+                raise MemoryError(
+                    f"The device ran out of memory on a single text of {width:,} tokens. Lower max_length, "
+                    "or load the model in bfloat16 or over more devices."
+                )
+            self._most = n * width // 2
+        for half in (slice(n // 2), slice(n // 2, None)):
+            self(Tokens(tokens.ids[half], tokens.mask[half]), replace(prompt, rows=prompt.rows[half]))
+        return None
 
 
 def run_pass(host: Host, tokens: Tokens, prompt: Prompt | None, cache: Any = None) -> Tensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tokmix_lens.core.checks import check_finite, check_memory
 from tokmix_lens.core.site import Site
-from tokmix_lens.hooks.batches import batches, read_sites
+from tokmix_lens.hooks.batches import Halving, Tokens, batches, read_sites
 from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.hosts.base import Host
+from tokmix_lens.hooks.passes import Prompt
 from tokmix_lens.hooks.windows import Window
 
 
@@ -29,21 +30,27 @@ def collect(
     remedy = "Write them to disk with to=, or capture fewer sites."
     check_memory(4 * n * host.d_model * len(sites), f"Capturing {n:,} rows", remedy)
     kept = {site: torch.empty(n, host.d_model, dtype=torch.float32, device="cpu") for site in sites}
+
+    def run(tokens: Tokens, prompt: Prompt) -> None:
+        assert prompt.rows is not None
+        counted = tokens.mask.bool()
+        positions = np.concatenate([windows[i].position for i in prompt.rows.tolist()])
+        counted[tokens.mask.bool()] = torch.from_numpy(positions >= 0)
+        target = first_row[prompt.rows]
+        if pool == "tokens":
+            target = (target[:, None] + counted.cumsum(dim=1) - 1)[counted]
+
+        def keep(at: Site, stream: Stream) -> None:
+            kept[at][target] = _pooled(stream, counted.to(stream.device), pool).cpu()
+
+        read_sites(host, tokens, prompt, sites, keep)
+
     with torch.no_grad(), host.evaluating():
-        rows = [window.ids for window in windows]
-        for tokens, prompt in batches(host, rows, "right", batch_tokens, progress=progress):
-            assert prompt.rows is not None
-            counted = tokens.mask.bool()
-            positions = np.concatenate([windows[i].position for i in prompt.rows.tolist()])
-            counted[tokens.mask.bool()] = torch.from_numpy(positions >= 0)
-            target = first_row[prompt.rows]
-            if pool == "tokens":
-                target = (target[:, None] + counted.cumsum(dim=1) - 1)[counted]
-
-            def keep(at: Site, stream: Stream, counted: Tensor = counted, target: Tensor = target) -> None:
-                kept[at][target] = _pooled(stream, counted.to(stream.device), pool).cpu()
-
-            read_sites(host, tokens, prompt, sites, keep)
+        fitting = Halving(run)
+        for batch in batches(
+            host, [window.ids for window in windows], "right", batch_tokens, progress=progress
+        ):
+            fitting(*batch)
     for site, tensor in kept.items():
         check_finite(tensor, f"The activations at site {site!r}")
     return kept

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.checks import check_choice, check_memory
 from tokmix_lens.core.unembedding import Unembedding, fold_head
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.measure import model_origin
@@ -35,6 +35,12 @@ def unembedding(model: Any, *, basis: str = "folded") -> Unembedding:
         )
     head, vocabulary = host.head(), host.vocabulary
     ids = torch.tensor(sorted(i for i in vocabulary.pieces if i < len(head)) or range(len(head)))
+    check_memory(
+        4 * len(ids) * head.shape[1],
+        "A float32 copy of the head",
+        "Free some, or load the model elsewhere.",
+        head.device,
+    )
     atoms = torch.empty(len(ids), head.shape[1], device=head.device)
     for part, chosen in zip(atoms.split(4096), ids.split(4096), strict=True):  # No second full copy.
         part.copy_(head[chosen])

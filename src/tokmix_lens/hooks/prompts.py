@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tokmix_lens.core import limits
 from tokmix_lens.core.checks import check_count, is_integer, listing
 from tokmix_lens.hooks.batches import Tokens
 from tokmix_lens.hooks.hosts.base import Host
@@ -250,6 +251,13 @@ class _Writer:
         return self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
 
     def _split(self, strings: list[str]) -> list[list[int]]:
+        longest = max(map(len, strings), default=0)
+        limits.check_limit(
+            longest,
+            limits.TEXT_CHARACTERS,
+            "The length of one text, in characters,",
+            "Split it into documents.",
+        )
         return self.tokenizer(strings, add_special_tokens=False, verbose=False)["input_ids"]
 
 

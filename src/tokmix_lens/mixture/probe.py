@@ -86,7 +86,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         classes, codes = number_labels(y, len(rows))
         with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
             seen = head.view(rows, origin)
-            if (seen - seen[0]).abs().max() <= 1e-5 * rows[0].abs().max():
+            if (seen.amax(dim=0) - seen.amin(dim=0)).max() <= 1e-5 * rows[0].abs().max():
                 raise ValueError(
                     "Every row has the same activations, so there is nothing to fit. Check that the texts "
                     "differ, and use a deeper site or pool='mean'."

@@ -16,7 +16,7 @@ from sae_lens.training.sae_trainer import SAETrainer
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.feed import Standardiser, feed_of
-from tokmix_lens.core.checks import check_choice, check_count, listing
+from tokmix_lens.core.checks import check_choice, check_count, check_memory, listing
 from tokmix_lens.core.ranks import default_device
 from tokmix_lens.core.site import Site
 from tokmix_lens.saes.adapter import SAEDictionary
@@ -67,6 +67,12 @@ def train_sae(
     place = torch.device(default_device() if device is None else device)
     feed = feed_of(data, held_out, device=place)
     origin, units = feed.origin, Standardiser(feed, place, standardise)
+    check_memory(
+        4 * width * (10 * len(units.centre) + 5 * batch_size),
+        f"Training {width:,} features",
+        "Lower width or batch_size.",
+        place,
+    )
     if origin is not None and site is not None:
         raise ValueError(f"These activations know their site, {origin.site!r}. Drop site=.")
     metadata = metadata_of(origin, origin.site if origin else site, bool(origin and origin.ignores_mean))
