@@ -1,21 +1,35 @@
 """Prompts, and an independent classifier that says how positive their continuations are."""
 
 import functools
+import statistics
 
 from transformers import pipeline
 
 MODELS = ("gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct")
 _SUBJECTS = (
-    "The film",
-    "This book",
-    "Our dinner",
-    "My weekend",
-    "The concert",
-    "Her new car",
-    "The hotel",
-    "That game",
+    *(
+        "The film",
+        "This book",
+        "Our dinner",
+        "My weekend",
+        "The concert",
+        "Her new car",
+        "The hotel",
+        "That game",
+    ),
+    *(
+        "The lecture",
+        "His speech",
+        "The flight",
+        "This phone",
+        "The ending",
+        "Their music",
+        "The service",
+        "My job",
+    ),
 )
-PROMPTS = [f"{subject} {verb}" for subject in _SUBJECTS for verb in ("was", "is", "seemed", "made me feel")]
+_VERBS = ("was", "is", "seemed", "made me feel", "turned out", "has been", "struck me as", "left us")
+PROMPTS = [f"{subject} {verb}" for verb in _VERBS for subject in _SUBJECTS]
 
 
 @functools.cache
@@ -24,5 +38,8 @@ def _classifier():
 
 
 def share_positive(texts):
-    verdicts = _classifier()(list(texts), batch_size=32)
-    return sum(verdict["label"] == "POSITIVE" for verdict in verdicts) / len(verdicts)
+    return statistics.mean(positive(texts))
+
+
+def positive(texts):
+    return [verdict["label"] == "POSITIVE" for verdict in _classifier()(list(texts), batch_size=64)]

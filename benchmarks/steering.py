@@ -1,41 +1,67 @@
-"""How far the default sentiment direction moves sampled text, beside random directions of the same length."""
+"""Ten-token sentiment directions beside other ways to steer, at equal KL.
+
+Its argument is the folder of activations that readability.py uses.
+"""
+
+import sys
+from pathlib import Path
 
 import torch
 
 import tokmix_lens as tml
-from judge import MODELS, PROMPTS, share_positive
+from judge import PROMPTS, positive
+from readability import MODELS, SEEDS, TUNING_ROWS
+from real_data import read
+from tokmix_lens.mixture import find
+from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
 
 
-def positive(model, hooks):
-    prompts = PROMPTS * 4
-    endings = tml.generate(model, prompts, max_new_tokens=16, hooks=hooks, temperature=0.7, top_k=40)
-    return share_positive(prompt + ending for prompt, ending in zip(prompts, endings, strict=True))
-
-
-def divergence(model, hooks):
-    clean, steered = (tml.logits(model, PROMPTS, hooks=h).log_softmax(dim=1) for h in ([], hooks))
-    return (clean.exp() * (clean - steered)).sum(dim=1).mean()
+def directions(model, folder):
+    """What find_mixture gives for each seed, and both baselines at each site that it chooses."""
+    data = read("sentiment_short")
+    stores = tml.capture(
+        model, data["text"], range(model.config.num_hidden_layers), to=folder / "sentiment_short"
+    )
+    data, acts = (
+        data[TUNING_ROWS:].reset_index(drop=True),
+        {site: a[TUNING_ROWS:] for site, a in stores.items()},
+    )
+    find.capture, y, found = (
+        lambda *_, **__: acts,
+        torch.tensor(data["label"].to_numpy() == "positive").long(),
+        {},
+    )
+    for seed in SEEDS:
+        probe = tml.find_mixture(model, data["text"], data["label"], seed=seed, progress=False)
+        found[f"ten tokens, seed {seed}"] = probe.direction("positive")
+    for site in dict.fromkeys(direction.site for direction in list(found.values())):
+        origin = acts[site].origin
+        x = origin.as_seen(acts[site].tensor)
+        fits = {"difference in means": difference_in_means(Labelled(x, y))}
+        if site == found["ten tokens, seed 0"].site:
+            fits["dense probe"] = dense_probe(Labelled(x[1600:], y[1600:]), Labelled(x[:1600], y[:1600]))
+        for name, fit in fits.items():
+            found[f"{name}, block {site}"] = tml.Direction(
+                origin.as_seen(fit.vectors.diff(dim=0)[0]), origin=origin
+            )
+    return found
 
 
 if __name__ == "__main__":
-    data, generator = tml.sentiment_examples(), torch.Generator().manual_seed(0)
-    for name in MODELS:
-        model = tml.load_model(name, host="transformers")
-        probe = tml.find_mixture(model, data.text, data.label, groups=data.group)
-        joy = probe.direction("positive")
-        down, up = (positive(model, [joy.steer(alpha)]) for alpha in (-4, 4))
-        noise = [
-            tml.Direction(torch.randn(len(joy.vector), generator=generator), origin=joy.origin)
-            for _ in range(4)
-        ]
-        controls = [positive(model, [direction.steer(4)]) for direction in noise]
-        last = tml.find_mixture(model, data.text, data.label, groups=data.group, sites=[-1]).direction(
-            "positive"
+    for short in sys.argv[2:] or MODELS:
+        model, folder = tml.load_model(MODELS[short], host="transformers"), Path(sys.argv[1]) / short
+        found = directions(model, folder)
+        print(*found.values(), sep="\n")
+        instruction = "The following is a very positive, enthusiastic review."
+        table = tml.evaluate_steering(
+            model,
+            found,
+            PROMPTS,
+            positive,
+            kls=[0.2],
+            instruction=instruction,
+            max_new_tokens=16,
+            progress=False,
         )
-        print(
-            f"{name}, site {joy.site}: {down:.0%}, {positive(model, []):.0%}, {up:.0%} at alpha -4, 0, 4; "
-            f"random {min(controls):.0%} to {max(controls):.0%}; "
-            f"KL at 4: {divergence(model, [joy.steer(4)]):.2f}, "
-            f"at the last block {divergence(model, [last.steer(4)]):.2f}",
-            flush=True,
-        )
+        tml.save_table(table, folder / "steering.csv", overwrite=True)
+        print(table.round(3).to_string(), flush=True)

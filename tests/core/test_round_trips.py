@@ -52,11 +52,23 @@ def test_any_conca(norm, surrogate, affine, quarter, seed):
     assert torch.equal(back.level("on"), made.level("on"))
 
 
-@given(
-    st.sampled_from(["direction", "conca", "store"]), st.integers(0, 9), st.integers(0, 10**6), st.booleans()
-)
-def test_any_damage(kind, which, place, cut):
+@pytest.fixture(scope="module")
+def saves(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("saves"), tiny.build("transformers")
+    tml.capture(model, tiny.TEXTS, 1, pool="tokens", to=folder / "store")
+    tiny.direction(model).save(folder / "direction")
+    tiny.conca().save(folder / "conca")
+    return folder
 
+
+@settings(max_examples=200)
+@given(
+    kind=st.sampled_from(["direction", "conca", "store"]),
+    which=st.integers(0, 9),
+    place=st.integers(0, 10**6),
+    cut=st.booleans(),
+)
+def test_any_damage(saves, kind, which, place, cut):
     def content(thing):
         return (
             [thing.tensor, torch.tensor(thing.rows.to_numpy())]

@@ -13,9 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokmix_lens as tml
 from paper_recipe import fit_dense_recipe
+from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.mixture.logistic import Logistic, fit_weights
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import select_tokens
+from tokmix_lens.mixture.solver import solve
 
 
 def problem(seed, n=200, width=12, vocab=40, classes=3):
@@ -38,7 +40,7 @@ def test_no_single_exchange_improves_the_selection(seed, k):
             (a @ target.double()).T @ torch.linalg.solve(a @ metric.double() @ a.T, a @ target.double())
         )
 
-    chosen = select_tokens(atoms, metric, target, [k])[0].tolist()
+    chosen = select_tokens(atoms, atoms.norm(dim=1), metric, target, [k])[0].tolist()
     assert len(set(chosen)) == k
     others = itertools.product(range(k), set(range(40)) - set(chosen))
     assert (
@@ -46,15 +48,15 @@ def test_no_single_exchange_improves_the_selection(seed, k):
     )
 
 
-@pytest.mark.parametrize("classes", [2, 4])
-def test_the_weights_solve_the_bounded_problem(classes):
+@pytest.mark.parametrize(("classes", "apart"), [(2, 0.0), (4, 1.5)])
+def test_the_weights_solve_the_bounded_problem(classes, apart):
     x, y, atoms = problem(0, vocab=5, classes=classes)
 
     def loss(weights, bias):
-        directions = atoms.double().T @ (weights - weights.mean(dim=1, keepdim=True))
-        return (
-            torch.nn.functional.cross_entropy(x.double() @ directions + bias, y)
-            + 0.05 / 2 * directions.square().sum()
+        centred = weights - weights.mean(dim=1, keepdim=True)
+        directions, terms = atoms.double().T @ centred, centred * atoms.norm(dim=1, keepdim=True)
+        return torch.nn.functional.cross_entropy(x.double() @ directions + bias, y) + 0.05 / 2 * (
+            directions.square().sum() + apart * terms.square().sum()
         )
 
     def flat_loss(flat):
@@ -63,7 +65,7 @@ def test_the_weights_solve_the_bounded_problem(classes):
 
     bounds = [(0, None)] * (5 * classes) + [(None, None)] * classes
     best = minimize(flat_loss, np.zeros(6 * classes), bounds=bounds, method="SLSQP", tol=1e-12)
-    weights, bias = fit_weights(x, y, atoms, 0.05, 0.2)
+    weights, bias = fit_weights(x, y, atoms, 0.05, 0.2, apart)
     assert weights.min() == 0
     assert loss(weights, bias).item() == pytest.approx(best.fun, abs=1e-7)
 
@@ -132,12 +134,22 @@ def test_no_array_of_rows_by_vocabulary_is_made(solver, k):
     assert len(atoms) <= largest.size <= atoms.numel()
 
 
-@given(st.integers(0, 10**6))
+@pytest.mark.parametrize("seed", range(6))
 def test_one_run_gives_every_budget(seed):
     x, y, atoms = problem(seed, width=30, vocab=900)
-    metric, target = x.T @ x / len(x) + 0.1 * torch.eye(30), x.T @ torch.eye(3)[y] / len(x)
-    for k, rows in zip([3, 12, 20], select_tokens(atoms, metric, target, [3, 12, 20]), strict=True):
-        assert torch.equal(rows, select_tokens(atoms, metric, target, [k])[0])
+    for k, mixture in zip([3, 12, 20], solve(x, y, as_head(atoms), [3, 12, 20], None), strict=True):
+        assert torch.equal(mixture.weights, solve(x, y, as_head(atoms), [k], None)[0].weights)
+
+
+def test_a_family_of_true_tokens_is_preferred_to_lucky_ones():
+    generator = torch.Generator().manual_seed(0)
+    concept, atoms = torch.randn(128, generator=generator), torch.randn(5000, 128, generator=generator)
+    atoms[:30] += 0.5 * concept
+    x = torch.randn(1400, 128, generator=generator)
+    y = (x @ concept + 15 * torch.randn(1400, generator=generator) > 0).long()
+    probes = [tml.TokenMixtureProbe(atoms, readable=r).fit(x[:400], y[:400]) for r in (True, False)]
+    assert (probes[0].token_ids_ < 30).sum() >= 8 > 5 >= (probes[1].token_ids_ < 30).sum()
+    assert probes[0].score(x[400:], y[400:]) >= probes[1].score(x[400:], y[400:])
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -8,9 +8,11 @@ import transformers
 
 import tiny
 import tokmix_lens as tml
-from judge import MODELS, PROMPTS, share_positive
+from judge import MODELS, share_positive
+from judge import PROMPTS as EVERY_PROMPT
 from real_data import dense_accuracy, fit_and_test_rows
 
+PROMPTS = EVERY_PROMPT[:64:2]
 pytestmark = pytest.mark.pretrained
 # Under version 3 only the hosts that differ from version 4's.
 HOSTS = ["bridge", "hooked", "hooked-processed"] if tiny.LENS_3 else ["transformers", "nnsight", "bridge"]

@@ -12,7 +12,7 @@ Y = (SCORE + 10 * noise(1500, seed=2) > 0).long().numpy()
 
 
 def fitted(y=Y, rows=slice(1000), k=10):
-    return tml.TokenMixtureProbe(ATOMS, k).fit(X[rows], y[rows])
+    return tml.TokenMixtureProbe(ATOMS, k, readable=False).fit(X[rows], y[rows])
 
 
 @pytest.mark.parametrize("keep_mean", [True, False])

@@ -28,6 +28,13 @@ class Unembedding:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.atoms.shape)
 
+    @property
+    def lengths(self) -> Float[Tensor, "vocab"]:
+        """Of the atoms, and never quite 0."""
+        if "_lengths" not in self.__dict__:
+            self.__dict__["_lengths"] = torch.linalg.vector_norm(self.atoms, dim=1).clamp(min=1e-15)
+        return self.__dict__["_lengths"]
+
     def __repr__(self) -> str:
         model = f"{self.origin.model}, " if self.origin else ""
         return f"Unembedding({model}{self.shape[0]} tokens, d_model={self.shape[1]}, basis={self.basis!r})"

@@ -38,6 +38,7 @@ def find_mixture(
     pool: str = "last",
     basis: str = "folded",
     solver: str = "forward",
+    readable: bool = True,
     ridge: float | str = "auto",
     epochs: int = 3,
     seed: int = 0,
@@ -51,7 +52,8 @@ def find_mixture(
 
     - `report_`: test accuracy with a 95% interval, beside a dense probe, difference in means and the
       majority class, all at the chosen site.
-    - `sites_`: each site's validation accuracy and log loss, with the loss's standard error.
+    - `sites_`: each site's validation accuracy and log loss, the loss's standard error, and the
+      tokens' readability.
     - `split_`: each row's part.
 
     Args:
@@ -61,10 +63,11 @@ def find_mixture(
         k: The most tokens to use.
         groups: A value for each text; equal ones stay on one side of the split. Repeated texts always do.
         sites: The sites to choose among, by lowest validation loss. By default every block is scored and,
-            of those within a standard error of the best, the one nearest the middle wins, but never the last.
+            of those within a standard error of the best, the most readable wins, but never the last.
         pool: `"last"` or `"mean"`.
         basis: As in `unembedding`.
         solver: As in `TokenMixtureProbe`.
+        readable: As in `TokenMixtureProbe`.
         ridge: As in `TokenMixtureProbe`.
         epochs: As in `TokenMixtureProbe`.
         seed: Fixes the split.
@@ -88,20 +91,21 @@ def find_mixture(
     parts = split_rows(items, classes, codes, groups, seed)
     train, validation, test = (parts == part for part in PARTS)
     head = unembedding(model, basis=basis)
-    probe = TokenMixtureProbe(head, k, solver=solver, ridge=ridge, epochs=epochs, seed=seed)
+    probe = TokenMixtureProbe(
+        head, k, solver=solver, readable=readable, ridge=ridge, epochs=epochs, seed=seed
+    )
     probe.check_parameters()
 
     tried = list(dict.fromkeys(parse_sites(host, range(host.n_layers) if sites is None else sites).values()))
     captured = capture(model, texts, tried, pool=pool, progress=progress, **options)
     scores = []
     for site in tqdm(tried, desc="fit", unit="site", delay=1, leave=False, disable=not progress):
-        chances = (
-            clone(probe).fit(captured[site][train], codes[train]).predict_proba(captured[site][validation])
-        )
+        fitted = clone(probe).fit(captured[site][train], codes[train])
+        chances = fitted.predict_proba(captured[site][validation])
         accuracy = np.mean(chances.argmax(axis=1) == codes[validation])
         losses = -np.log(chances[np.arange(len(chances)), codes[validation]].clip(min=1e-15))
-        scores.append((site, accuracy, losses.mean(), sem(losses)))
-    table = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss", "standard_error"])
+        scores.append((site, accuracy, losses.mean(), sem(losses), fitted.readability_ or 0.0))
+    table = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss", "standard_error", "readability"])
     acts = captured[tried[_best_block(table) if sites is None else table["log_loss"].idxmin()]]
 
     probe.fit(acts[~test], classes[codes[~test]])
@@ -112,11 +116,12 @@ def find_mixture(
 
 
 def _best_block(table: pd.DataFrame) -> int:
-    """Of the blocks that tie with the best, the one nearest the middle, where a push steers best."""
+    """Of the blocks that tie with the best, the most readable, or else the one nearest the middle."""
     eligible = table[: max(1, len(table) - 1)]  # A push after the last block goes straight to the logits.
     best = eligible.loc[eligible["log_loss"].idxmin()]
     tied = eligible[eligible["log_loss"] <= best["log_loss"] + best["standard_error"]]
-    return min(tied.sort_values("log_loss").index, key=lambda block: abs(block - len(table) // 2))
+    ranked = tied.sort_values("log_loss").index
+    return min(ranked, key=lambda block: (-tied["readability"][block], abs(block - len(table) // 2)))
 
 
 def _report(

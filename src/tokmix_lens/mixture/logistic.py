@@ -63,14 +63,19 @@ def fit_weights(
     atoms: Float[Tensor, "k d_model"],
     penalty: float,
     curvature: float,
+    apart: float = 0.0,
 ) -> tuple[Float[Tensor, "k classes"], Float[Tensor, "classes"]]:
     """Weights >= 0 and biases that minimise mean cross-entropy + `penalty / 2 * |directions|^2`.
 
-    The directions are `atoms' weights`, centred over classes, and `x` is centred. Softmax ignores a number
-    added to all of a token's weights, so the free optimum, shifted until each token's least weight is 0, is
-    the non-negative optimum.
+    The directions are `atoms' weights`, centred over classes, and `x` is centred. `apart` times the squared
+    length of each token's own term is added to theirs, so that weights which cancel cost too. Softmax ignores
+    a number added to all of a token's weights, so the free optimum, shifted until each token's least weight
+    is 0, is the non-negative optimum.
     """
-    basis, triangle = torch.linalg.qr(atoms.double().T)
-    free, bias = Logistic((x @ basis.to(x.dtype)).double().cpu(), y.cpu()).fit(penalty, curvature)
+    wide = atoms.double()
+    basis, triangle = torch.linalg.qr(torch.cat([wide.T, torch.diag(apart**0.5 * wide.norm(dim=1))]))
+    free, bias = Logistic((x @ basis[: x.shape[1]].to(x.dtype)).double().cpu(), y.cpu()).fit(
+        penalty, curvature
+    )
     weights = torch.linalg.solve_triangular(triangle.cpu(), free, upper=True)
     return weights - weights.amin(dim=1, keepdim=True), bias

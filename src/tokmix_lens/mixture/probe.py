@@ -17,7 +17,6 @@ from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, check_finite, listing
-from tokmix_lens.core.kernels import product
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
@@ -39,6 +38,8 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         k: The most tokens to use, shared by all classes.
         solver: `"forward"` selects tokens and fits them to convergence; it stops early when no token helps,
             and at `d_model` tokens. `"paper"` is the paper's AdamW recipe, for any `k`.
+        readable: For `"forward"`, prefer tokens that name their class, at a small cost in accuracy. If False,
+            only accuracy counts.
         ridge: For `"forward"`, the penalty on the directions' length, relative to the activations' mean
             variance. `"auto"` chooses it on the training rows.
         epochs: For `"paper"`, passes over the data.
@@ -47,10 +48,12 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
     Attributes:
         tokens_: A row for each token and class that it has weight in, most important first: `token_id`,
             `token`, `label`, `weight`, `bytes`, and `importance`, the token's lead in that class over the
-            others' mean, times the spread of its score. It is negative where the others weigh it more.
+            others' mean, times how far the classes differ in its score. It is negative where the others weigh
+            it more.
         n_tokens_: How many tokens are used.
         token_ids_: Those tokens, and with `weights_` `[n_tokens, classes]` the non-zero rows of `alpha`.
         classes_: The labels, sorted. `coef_` and `intercept_` are as in `LogisticRegression`.
+        readability_: The tokens' mean score for naming their class, which compares sites of one model.
         ridge_: The penalty used, and `mean_` the mean of the rows.
         origin_: Where the activations came from, and `site_` their site; None for plain arrays.
     """
@@ -65,6 +68,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         k: int = 10,
         *,
         solver: str = "forward",
+        readable: bool = True,
         ridge: float | str = "auto",
         epochs: int = 3,
         seed: int = 0,
@@ -72,6 +76,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         self.head = head
         self.k = k
         self.solver = solver
+        self.readable = readable
         self.ridge = ridge
         self.epochs = epochs
         self.seed = seed
@@ -98,11 +103,11 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
                 )
             else:
                 ridge = None if self.ridge == "auto" else float(self.ridge)
-                [mixture] = solve(seen, targets, head.atoms, [int(self.k)], ridge)
+                [mixture] = solve(seen, targets, head, [int(self.k)], ridge, bool(self.readable))
             self.classes_, self.n_features_in_ = classes, head.shape[1]
             self.origin_: Origin | None = origin and replace(origin, basis=head.basis)
             self.site_ = origin.site if origin else None
-            self._keep(mixture, head, rows, seen)
+            self._keep(mixture, head, rows, seen, targets)
         return self
 
     def check_parameters(self) -> None:
@@ -116,7 +121,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         if check_count("epochs", self.epochs) < 2:
             raise ValueError("epochs must be at least 2: the paper's recipe uses every token in the first.")
 
-    def _keep(self, mixture: Mixture, head: Unembedding, rows: Tensor, seen: Tensor) -> None:
+    def _keep(self, mixture: Mixture, head: Unembedding, rows: Tensor, seen: Tensor, y: Tensor) -> None:
         vectors, self.mean_ = (
             head.at_site(mixture.vectors, self.origin_),
             rows.mean(dim=0).double().cpu().numpy(),
@@ -126,11 +131,11 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         self._vectors = vectors
         self.coef_ = (vectors.diff(dim=0) if binary else vectors).numpy()
         self.intercept_ = (bias.diff() if binary else bias).numpy()
-        self.ridge_, marks = mixture.ridge, _marks(rows)
+        self.ridge_, self.readability_, marks = mixture.ridge, mixture.readability, _marks(rows)
         self._marks = marks[marks[:, 0].argsort()]
 
-        parts = mixture.rows.split(256)  # Never [n, vocab].
-        spread = torch.cat([product(seen, head.atoms[part].T).std(dim=0) for part in parts])
+        means = torch.stack([seen[y == c].mean(dim=0) for c in range(len(self.classes_))])
+        spread = torch.cat([(head.atoms[part] @ means.T).std(dim=1) for part in mixture.rows.split(4096)])
         importance = mixture.weights @ contrasts(len(self.classes_)) * spread.cpu()[:, None]
         order = importance.amax(dim=1).argsort(descending=True, stable=True)
         self.token_ids_ = head.token_ids[mixture.rows[order]].numpy()

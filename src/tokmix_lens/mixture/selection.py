@@ -1,58 +1,99 @@
 """Choose tokens by forward selection with swaps.
 
-Tokens are ranked by what they add to a ridge regression of the class indicators. That needs only a
-`[d_model, d_model]` metric and a `[d_model, classes]` target, never the rows. The whole vocabulary is read
-a few times, to screen for candidates; exact gains are kept for those alone.
+Tokens are ranked by what they add to a ridge regression of the class indicators, less a charge for being
+hard to read. That needs only a
+`[d_model, d_model]` metric and a `[d_model, classes]` target, never the rows.
+The whole vocabulary is read a few times, to screen for candidates; exact gains are kept for those alone.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tokmix_lens.core.kernels import product
 
 # The sizes at which the vocabulary is screened. They don't depend on k, so one run gives every k.
 _SCREENS = {0, 2, 4, 7, *(round(10 ** (1 + step / 5)) for step in range(20))}
-_ALWAYS_SWAP_TO = 10
-_NEVER_SWAP_PAST = 100
+_CORE = 10  # So many tokens are chosen with exchanges. Later ones are only added.
+_PRICES = (0.15, 0.04)  # What an unreadable token must add, as a share of what is explained for each class.
+_KEPT = 0.85  # A price is too high if it keeps less of what tokens that are chosen freely explain.
 _CANDIDATES_PER_SCREEN = 256
 _SWAPS_IN_A_ROW = 20
+_MOVES_TRIED = 48
 _COLLINEAR = 1e-4  # The share of a token's variance that must be new.
 _NEGLIGIBLE = 1e-7  # A gain too small to count, in variance of the class indicators.
+Path = list[tuple[list[int], float]]
 
 
 def select_tokens(
     atoms: Float[Tensor, "vocab d_model"],
+    lengths: Float[Tensor, "vocab"],
     metric: Float[Tensor, "d_model d_model"],
     target: Float[Tensor, "d_model classes"],
     ks: Sequence[int],
+    costs: Float[Tensor, "vocab"] | None = None,
+    luck: float = 0.0,
 ) -> list[Int[Tensor, "_chosen"]]:
-    """For each `k`, up to so many rows `A` with `trace(target' A' (A metric A')^-1 A target)` large."""
-    lengths = torch.linalg.vector_norm(atoms, dim=1).square().clamp(min=torch.finfo(atoms.dtype).tiny)
-    pool, path = _Pool(atoms, metric, target), []
+    """For each `k`, up to so many rows `A` with `trace(target' A' (A metric A')^-1 A target)` large.
+
+    With `costs`, each token is charged its cost, and 1 more if its weight favours another class than its own
+    score does. The price is the highest that keeps most of that trace, less the `luck` that each
+    freely chosen token owes to noise.
+    """
+    pool = _Pool(atoms, metric, target)
+    if costs is not None:
+        readable = (costs < 1).nonzero()[:, 0]
+        pool.extend(readable, costs[readable])
 
     def screen() -> None:
         missed = pool.unexplained().T.contiguous()  # In this layout the product is three times faster.
-        promise = (atoms @ missed.T).square().sum(dim=1) / lengths
+        promise = (atoms @ missed.T).square().sum(dim=1) / lengths.square()
         promise[pool.ids] = -1
         count = min(max(_CANDIDATES_PER_SCREEN, len(pool.chosen)), len(atoms) - len(pool.ids))
         pool.extend(promise.topk(count).indices)
 
-    for size in range(min(max(ks), *atoms.shape) + 1):
-        if size and not pool.add():
-            screen()
-            if not pool.add():
-                break
-        if size in _SCREENS:
-            screen()
-        if size <= _ALWAYS_SWAP_TO or (size in _SCREENS and size <= _NEVER_SWAP_PAST):
+    @functools.cache
+    def core(price: float) -> Path:
+        """The tokens at each size, and what they explain."""
+        pool.restart([], price)
+        path = []
+        for size in range(_CORE + 1):
+            if size:
+                pool.add()
+            if size in _SCREENS and not price:
+                screen()
             for _ in range(_SWAPS_IN_A_ROW):
                 if not pool.swap():
                     break
-        path.append(pool.ids[pool.chosen])
-    return [path[min(k, len(path) - 1)] for k in ks]
+            path.append((list(pool.chosen), pool.explained()))
+        return path
+
+    def price_at(size: int) -> float:
+        prices = [
+            share * core(0.0)[size][1] / (target.shape[1] - 1) for share in _PRICES if costs is not None
+        ]
+        return next(
+            (price for price in prices if core(price)[size][1] >= _KEPT * (core(0.0)[size][1] - size * luck)),
+            0.0,
+        )
+
+    found = {size: core(price_at(size))[size][0] for size in {min(k, _CORE) for k in ks}}
+    if max(ks) > _CORE:
+        pool.restart(found[_CORE], price := price_at(_CORE))
+        screen()
+        for size in range(_CORE + 1, min(max(ks), *atoms.shape) + 1):
+            pool.price = price * (_CORE / size) ** 0.3
+            if not pool.add():
+                screen()
+                if not pool.add():
+                    break
+            if size in _SCREENS and size < max(ks):
+                screen()
+    return [pool.ids[found[k] if k <= _CORE else pool.chosen[:k]] for k in ks]
 
 
 class _Pool:
@@ -72,17 +113,28 @@ class _Pool:
         self._all_atoms, self._metric, self._target = atoms, metric, target
         self.ids = torch.zeros(0, dtype=torch.long, device=atoms.device)
         self.chosen: list[int] = []
-        self._images = atoms[:0]
+        self.price = 0.0
+        self._images, self._costs = atoms[:0], atoms.new_zeros(0, dtype=torch.float64)
         self.extend(self.ids)
 
-    def extend(self, ids: Tensor) -> None:
+    def extend(self, ids: Tensor, costs: Tensor | None = None) -> None:
+        self._costs = torch.cat([self._costs, self._costs.new_ones(len(ids)) if costs is None else costs])
         self.ids = torch.cat([self.ids, ids])
         self._atoms = self._all_atoms[self.ids]
         self._images = torch.cat([self._images, product(self._all_atoms[ids], self._metric)])
         self._variance = (self._images * self._atoms).sum(dim=1).double()
         self._correlation = (self._atoms @ self._target).double()
+        self._own = self._correlation.argmax(dim=1)
+        self.restart(self.chosen, self.price)
+
+    def restart(self, chosen: list[int], price: float) -> None:
+        """Go on from these candidates, with this price on a token's cost."""
+        self.chosen, self.price = list(chosen), price
         self._gram = (self._images @ self._atoms[self.chosen].T).double()
         self._refactor()
+
+    def explained(self) -> float:
+        return float((self._solution()[1] * self._correlation[self.chosen]).sum())
 
     def unexplained(self) -> Tensor:
         """The part of the target that the chosen tokens miss."""
@@ -91,9 +143,14 @@ class _Pool:
     def add(self) -> bool:
         """Choose the candidate with the largest gain, if any has one."""
         gain = torch.where(self._usable(), self._residual.square().sum(dim=1) / self._novelty, 0)
-        best = int(gain.argmax())
-        if gain[best] < _NEGLIGIBLE:
+        if not (useful := gain >= _NEGLIGIBLE).any():
             return False
+        charged = self._costs + (self._residual.argmax(dim=1) != self._own)
+        gain = torch.where(useful, gain - self.price * charged, -torch.inf)
+        best = int(gain.argmax())
+        if self.price and len(self.chosen) < _CORE:
+            tried = gain.topk(min(_MOVES_TRIED, int(useful.sum()))).indices
+            best = int(tried[self._values(tried, torch.full_like(tried, len(self.chosen)), 1).argmax()])
         column, length = self._gram_column(best), self._novelty[best].sqrt()
         along = (column - self._factor @ self._factor[best]) / length
         self._residual = self._residual - torch.outer(along, self._residual[best] / length)
@@ -114,14 +171,39 @@ class _Pool:
         residual = self._residual.square().sum(dim=1, keepdim=True)
         residual = residual + freed * (2 * self._residual @ weights.T + freed * sizes)
         gain = residual / (self._novelty[:, None] + overlap * freed) - sizes / pivots
-        gain[~self._usable()] = 0
-        incoming, place = divmod(int(gain.argmax()), len(self.chosen))
-        if gain[incoming, place] < 10 * _NEGLIGIBLE:
+        charged = self._charges(self.chosen, weights)
+        gain -= self.price * (self._costs[:, None] - charged)
+        gain[~self._usable()] = -torch.inf
+        gain, moves = gain.flatten().topk(min(_MOVES_TRIED if self.price else 1, gain.numel()))
+        moves, least = moves[gain > 0], 10 * _NEGLIGIBLE
+        if self.price and len(moves):
+            now = (weights * self._correlation[self.chosen]).sum() - self.price * charged.sum()
+            gain, least = (
+                self._values(moves // len(self.chosen), moves % len(self.chosen), 0) - now,
+                self.price / 1000,
+            )
+        if not len(moves) or gain.max() < least:
             return False
+        incoming, place = divmod(int(moves[gain.argmax()]), len(self.chosen))
         self.chosen[place] = incoming
         self._gram[:, place] = self._gram_column(incoming)
         self._refactor()
         return True
+
+    def _charges(self, members: Tensor | list[int], weights: Tensor) -> Tensor:
+        return self._costs[members] + (weights.argmax(dim=-1) != self._own[members])
+
+    def _values(self, incoming: Tensor, places: Tensor, growth: int) -> Tensor:
+        """What is explained, less all charges, with each candidate put in its place. Any weight may turn."""
+        each, room = torch.arange(len(incoming), device=incoming.device), (0, growth)
+        members = pad(incoming.new_tensor(self.chosen), room).repeat(len(incoming), 1)
+        blocks = pad(self._gram[self.chosen], room * 2).repeat(len(incoming), 1, 1)
+        crossed = pad(self._gram[incoming], room)
+        members[each, places], crossed[each, places] = incoming, self._variance[incoming]
+        blocks[each, places], blocks[each, :, places] = crossed, crossed
+        weights = torch.linalg.solve(blocks, self._correlation[members])
+        explained = (weights * self._correlation[members]).sum(dim=(1, 2))
+        return explained - self.price * self._charges(members, weights).sum(dim=1)
 
     def _usable(self) -> Tensor:
         usable = self._novelty > _COLLINEAR * self._variance

@@ -1,5 +1,6 @@
 """The default solver: pick a ridge, select tokens, fit their weights."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,9 +9,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tokmix_lens.core.kernels import product
+from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.mixture.logistic import fit_weights
+from tokmix_lens.mixture.readability import readability
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import select_tokens
+
+_APART = 1.5
 
 
 class Mixture(NamedTuple):
@@ -21,14 +26,16 @@ class Mixture(NamedTuple):
     vectors: Float[Tensor, "classes d_model"]
     bias: Float[Tensor, "classes"]
     ridge: float | None = None
+    readability: float | None = None
 
 
 def solve(
     x: Float[Tensor, "n d_model"],
     y: Int[Tensor, "n"],
-    atoms: Float[Tensor, "vocab d_model"],
+    head: Unembedding,
     ks: Sequence[int],
     ridge: float | None,
+    readable: bool = True,
 ) -> list[Mixture]:
     """Fit a mixture for each budget in `ks`. With `ridge=None` the penalty is chosen on these rows."""
     x = x - x.mean(dim=0)
@@ -39,14 +46,18 @@ def solve(
     targets -= targets.mean(dim=0)
     metric = product(x.T, x) / len(x)
     ridge, noise = choose_ridge(x, targets, metric, ridge)
+    atoms, target = head.atoms, x.T @ targets / len(x)
+    scores, costs = readability(head, metric, target) if readable else (None, None)
     metric.diagonal().add_(ridge)
-    mixtures = []
-    for rows in select_tokens(atoms, metric, x.T @ targets / len(x), ks):
+    mixtures, luck = [], noise * math.log(len(atoms)) / len(x)
+    for rows in select_tokens(atoms, head.lengths, metric, target, ks, costs, luck):
         if not len(rows):
             raise ValueError(
                 "No token tells the classes apart: their mean activations are the same. Check the labels."
             )
-        weights, bias = fit_weights(x, y, atoms[rows], ridge * noise, noise)
-        weights /= scale
-        mixtures.append(Mixture(rows.cpu(), weights, weights.T @ atoms[rows].double().cpu(), bias, ridge))
+        weights, bias = fit_weights(x, y, atoms[rows], ridge * noise, noise, _APART * readable)
+        weights, score = weights / scale, None if scores is None else scores[rows].mean().item()
+        mixtures.append(
+            Mixture(rows.cpu(), weights, weights.T @ atoms[rows].double().cpu(), bias, ridge, score)
+        )
     return mixtures

@@ -121,7 +121,7 @@ def _logits(
 ) -> Float[np.ndarray, "words budgets*sites"]:
     x, y = rows[:, train], torch.tensor(high[train], device=rows.device).long()
     few = [k for k in ks if k <= head.shape[1] and solver == "forward"]
-    fits = [solve(each, y, head.atoms, few, None) if few else [] for each in x]
+    fits = [solve(each, y, head, few, None) if few else [] for each in x]
     for start in range(0, len(x) if len(few) < len(ks) else 0, _SITES_AT_ONCE):
         for mixtures in solve_paper(
             x[start : start + _SITES_AT_ONCE], y, head.atoms, ks[len(few) :], epochs, seed

@@ -1,20 +1,18 @@
 """Every classifier of a sweep, fitted on the training rows and scored on the others."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
-from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.site import Site
-from tokmix_lens.core.unembedding import Unembedding
+from tokmix_lens.core.unembedding import Unembedding, as_head
 from tokmix_lens.data.splits import PARTS, shuffled_labels
 from tokmix_lens.mixture import baselines
 from tokmix_lens.mixture.baselines import Labelled, Linear, Scorer
@@ -43,7 +41,7 @@ class Fitter:
     lengths: np.ndarray
     epochs: int
     seed: int
-    _made: tuple[str, Tensor] | None = None
+    _made: tuple[str, Unembedding] | None = None
 
     def budgeted(
         self, method: str, solver: str, sites: Sequence[Site], ks: Sequence[int]
@@ -54,7 +52,7 @@ class Fitter:
         if method == "random tokens":
             fits = (self._random_tokens(solver, rows, k) for k in ks)
         else:
-            fits = ([fit] for fit in self._mixtures(solver, rows, self._atoms(method), ks))
+            fits = ([fit] for fit in self._mixtures(solver, rows, self._head(method), ks))
         for k, draws in zip(ks, fits, strict=True):
             for site, split, mixtures in zip(sites, rows, zip(*draws, strict=True), strict=True):
                 scorers = [_linear(mixture, split[0]) for mixture in mixtures]
@@ -65,7 +63,7 @@ class Fitter:
         rows = [self._split(site, self.codes) for site in sites]
         sizes: list[Any] = [None] * len(sites)
         if method == "non-negative L1":
-            [mixtures] = self._mixtures("paper", rows, self.head.atoms, [len(self.head.atoms)], _L1)
+            [mixtures] = self._mixtures("paper", rows, self.head, [len(self.head.atoms)], _L1)
             scorers: list[Scorer] = [_linear(m, split[0]) for m, split in zip(mixtures, rows, strict=True)]
             sizes = [len(mixture.rows) for mixture in mixtures]
         else:
@@ -92,23 +90,26 @@ class Fitter:
         return [Labelled(x[self.parts == part], y[self.parts == part]) for part in PARTS]
 
     def _mixtures(
-        self, solver: str, rows: list[list[Labelled]], atoms: Tensor, ks: Sequence[int], l1: float = 0.0
+        self, solver: str, rows: list[list[Labelled]], head: Unembedding, ks: Sequence[int], l1: float = 0.0
     ) -> Iterator[Sequence[Mixture]]:
         """For each k, each site's mixture."""
         trains = [split[0] for split in rows]
         if solver == "paper":
             return solve_paper(
-                torch.stack([t.x for t in trains]), trains[0].y, atoms, ks, self.epochs, self.seed, l1
+                torch.stack([t.x for t in trains]), trains[0].y, head.atoms, ks, self.epochs, self.seed, l1
             )
-        return zip(*(solve(*train, atoms, ks, None) for train in trains), strict=True)
+        return zip(*(solve(*train, head, ks, None) for train in trains), strict=True)
 
     def _random_tokens(self, solver: str, rows: list[list[Labelled]], k: int) -> list[Sequence[Mixture]]:
-        atoms = self.head.atoms
-        if k >= len(atoms):
-            return list(self._mixtures(solver, rows, atoms, [k]))
+        head = self.head
+        if k >= head.shape[0]:
+            return list(self._mixtures(solver, rows, head, [k]))
         generators = (torch.Generator().manual_seed(seed) for seed in _RANDOM_TOKEN_SEEDS)
-        drawn = (atoms[torch.randperm(len(atoms), generator=generator)[:k]] for generator in generators)
-        return [next(self._mixtures(solver, rows, some, [k])) for some in drawn]
+        drawn = (torch.randperm(head.shape[0], generator=generator)[:k] for generator in generators)
+        if solver == "paper":
+            return [next(self._mixtures(solver, rows, as_head(head.atoms[some]), [k])) for some in drawn]
+        heads = [as_head(head.atoms[some]) for some in drawn]
+        return [[solve(*split[0], few, [k], None, readable=False)[0] for split in rows] for few in heads]
 
     @cached_property
     def _shuffled(self) -> np.ndarray:
@@ -118,18 +119,19 @@ class Fitter:
             codes[chosen] = shuffled_labels(codes[chosen], self.units[chosen], random)
         return codes
 
-    def _atoms(self, method: str) -> Float[Tensor, "vocab d_model"]:
+    def _head(self, method: str) -> Unembedding:
         atoms, generator = self.head.atoms, torch.Generator().manual_seed(self.seed + 0x5EED)
         if not method.endswith(" head"):
-            return atoms
+            return self.head
         if self._made is None or self._made[0] != method:
             self._made = None  # One at a time: a head can take gigabytes.
             if method == "rotated head":
                 turn = torch.linalg.qr(torch.randn(atoms.shape[1], atoms.shape[1], generator=generator)).Q
-                self._made = method, product(atoms, turn.to(atoms))
+                made = product(atoms, turn.to(atoms))
             else:
                 spread = atoms.norm().item() / atoms.numel() ** 0.5
-                self._made = method, torch.randn(atoms.shape, generator=generator).mul_(spread).to(atoms)
+                made = torch.randn(atoms.shape, generator=generator).mul_(spread).to(atoms)
+            self._made = method, replace(self.head, atoms=made)
         return self._made[1]
 
 
