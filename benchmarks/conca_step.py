@@ -32,7 +32,7 @@ def ours(rows, width, onednn=True, **changes):
 def plain_autograd(rows, width):
     from tokmix_lens.conca.weights import initial_weights
 
-    config = tml.ConCAConfig(width=width, penalty_rows=None)
+    config = tml.ConCAConfig(norm="layer", width=width, penalty_rows=None)
     weights = [weight.to(DEVICE).requires_grad_() for weight in initial_weights(config, rows.shape[1])]
     optimiser = torch.optim.Adam(weights, 1e-4, fused=True)
 
@@ -69,8 +69,9 @@ def sae(rows, width, kind, **options):
 RIVALS = {
     "default": ours,
     "default-without-onednn": partial(ours, onednn=False),
-    "exact": partial(ours, penalty_rows=None),
-    "exact-without-onednn": partial(ours, penalty_rows=None, onednn=False),
+    "layer": partial(ours, norm="layer"),
+    "exact": partial(ours, norm="layer", penalty_rows=None),
+    "exact-without-onednn": partial(ours, norm="layer", penalty_rows=None, onednn=False),
     "batch": partial(ours, norm="batch"),
     "group": partial(ours, norm="group"),
     "plain-autograd": plain_autograd,

@@ -158,10 +158,10 @@ def test_find_mixture_never_looks_at_the_test_rows(plain, examples):
 def test_the_last_block_wins_only_when_it_is_asked_for(plain, examples):
     y = tml.capture(plain, examples.text, 2).tensor[:, 3]
     y = (y > y.median()).numpy()
-    default = tml.find_mixture(plain, examples.text, y)
+    default = tml.find_mixture(plain, examples.text, y, readable=False)
     assert default.sites_.log_loss.idxmin() == 2
-    assert default.site_ != 2
-    assert tml.find_mixture(plain, examples.text, y, sites=range(3)).site_ == 2
+    assert default.site_ == 1
+    assert tml.find_mixture(plain, examples.text, y, sites=range(3), readable=False).site_ == 2
 
 
 def test_labels_as_tensors_and_as_dates(setting):

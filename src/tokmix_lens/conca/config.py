@@ -12,14 +12,28 @@ NORMS = ("layer", "batch", "group", "dropout")
 SURROGATES = ("softplus", "elu", "selu", "exp")
 EPSILON = 1e-5
 """Added to every variance."""
+# The settings of the paper's objective, and what stands in their place in ours.
+_POSTERIOR = {"norm": "batch", "surrogate": "exp", "alpha": 1.0, "groups": 4, "dropout": 0.1, "affine": False}
+_POSTERIOR |= {"standardise": True, "tied": True, "bias_init": 0.0, "unit_decoder": False, "step": "auto"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConCAConfig:
-    """Codes are `z = R(W h + b)`, and the loss of a row is `|decode(z) - h|^2 + alpha * sum |g(z)|`."""
+    """Codes are `z = R(W h + b)`, decoded linearly, with a penalty that makes their posterior sparse.
+
+    The settings from `norm` to `unit_decoder`, and `step`, belong to the paper's objective,
+    `|decode(z) - h|^2 + alpha * sum |g(z)|`. Naming any of them selects it.
+    """
 
     width: int = 4096
     """The number of codes."""
+    objective: str = "auto"
+    """`"posterior"`, ours, or `"surrogate"`, the paper's.
+
+    `"auto"` is ours unless a setting of the other is named.
+    """
+    spread: float = 0.25
+    """For `"posterior"`, each code's standard deviation. It changes only the scale of the codes."""
     norm: str = "layer"
     """`R`: `"layer"`, `"batch"`, `"group"` or `"dropout"`."""
     surrogate: str = "softplus"
@@ -34,8 +48,6 @@ class ConCAConfig:
     """Give the norm a gain and a shift for each code. Dropout has none."""
     standardise: bool = True
     """Train on rows that are centred, and scaled by one number to a mean square of 1."""
-    clip: float | None = None
-    """Clamp the raw training rows to plus or minus this, as the paper does for `"exp"`."""
     tied: bool = True
     """Start the encoder as the decoder's transpose."""
     bias_init: float = 3.0
@@ -43,6 +55,8 @@ class ConCAConfig:
     gain and shift undo. From 0, the norm hides each row's length, and the error falls slowly."""
     unit_decoder: bool = False
     """Keep each code's decoder vector at length 1."""
+    clip: float | None = None
+    """Clamp the raw training rows to plus or minus this, as the paper does for `"exp"`."""
     steps: int = 2000
     batch_size: int = 4096
     """Rows in a step, over all ranks together."""
@@ -63,7 +77,14 @@ class ConCAConfig:
     """On CUDA, run the large products at reduced precision. Weights and statistics stay in float32."""
     seed: int = 0
 
+    def __new__(cls, **named: Any) -> "ConCAConfig":
+        """Note which settings are named, since a value that equals its default can't show that."""
+        made = super().__new__(cls)
+        made.__dict__["_named"] = set(named) & set(_POSTERIOR)
+        return made
+
     def __post_init__(self) -> None:
+        self._settle_objective(self.__dict__.pop("_named"))
         check_choice("norm", self.norm, NORMS)
         check_choice("surrogate", self.surrogate, SURROGATES)
         check_choice("step", self.step, ("auto", "collapsed", "plain"))
@@ -83,6 +104,23 @@ class ConCAConfig:
             raise ValueError("norm='batch' needs a batch_size of at least 2, but it is 1.")
         if self.norm == "dropout" and self.step == "collapsed":
             raise ValueError("norm='dropout' has no collapsed step. Leave step='auto'.")
+
+    def _settle_objective(self, named: set[str]) -> None:
+        check_choice("objective", self.objective, ("auto", "posterior", "surrogate"))
+        if self.objective == "auto":
+            self.__dict__["objective"] = "surrogate" if named else "posterior"
+        if self.objective == "surrogate":
+            if self.spread != ConCAConfig.spread:
+                raise ValueError(
+                    "spread is for objective='posterior', but this is the paper's objective. Drop it."
+                )
+        elif other := sorted(name for name in named if getattr(self, name) != _POSTERIOR[name]):
+            raise ValueError(
+                f"objective='posterior' has no choice of {', '.join(other)}. Start from "
+                "ConCAConfig(objective='surrogate')."
+            )
+        else:
+            self.__dict__.update(_POSTERIOR)
 
     @classmethod
     def paper(cls, **changes: Any) -> "ConCAConfig":
@@ -115,6 +153,8 @@ class ConCAConfig:
 
     def describe(self) -> str:
         """The variant, in a few words."""
+        if self.objective == "posterior":
+            return "objective='posterior'"
         return f"norm={self.norm!r}, surrogate={self.surrogate!r}, alpha={self.alpha:g}"
 
     def rate(self, step: int) -> float:

@@ -16,6 +16,7 @@ from tokmix_lens.core.kernels import sorted_rows
 from tokmix_lens.steering.dictionary import Dictionary, Rows
 from tokmix_lens.steering.reach import Readout
 
+NAMES = ("neurons", "pca", "untrained", "untrained-covariance", "untrained-data")
 _CPU = torch.device("cpu")
 
 
@@ -55,16 +56,17 @@ class Basis(Dictionary):
 
 
 def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictionary]:
-    """The four controls, from the mean and covariance of up to 16,384 of these rows.
+    """The five controls, from the mean and covariance of up to 16,384 of these rows.
 
     Args:
         data: As in `train_conca`.
-        width: The width of the two untrained dictionaries. Scores that pick the best code grow with it.
+        width: The width of the untrained dictionaries. Scores that pick the best code grow with it.
         seed: Fixes their draws.
 
     Returns:
         `"neurons"`, the stream's own coordinates; `"pca"`; `"untrained"`, a LayerNorm ConCA at its first
-        step; and `"untrained-covariance"`, whose encoder is drawn from the data's covariance.
+        step; `"untrained-covariance"`, whose encoder is drawn from the data's covariance; and
+        `"untrained-data"`, the default ConCA at its first step, whose encoder is some of the rows.
     """
     feed = feed_of(data)
     rows = Standardiser(feed, _CPU)(feed.sample).double()
@@ -80,11 +82,14 @@ def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictio
         "pca": Basis(axes.T[flat is not None :].flip(0), feed),
         "untrained": _untrained(feed, width, seed, None),
         "untrained-covariance": _untrained(feed, width, seed, root),
+        "untrained-data": _with_levels(
+            Run(ConCAConfig(width=width, seed=seed, average=False), feed, _CPU), feed
+        ),
     }
 
 
 def _untrained(feed: Feed, width: int, seed: int, root: Float[Tensor, "d_model d_model"] | None) -> ConCA:
-    run = Run(ConCAConfig(width=width, seed=seed, average=False), feed, _CPU)
+    run = Run(ConCAConfig(objective="surrogate", width=width, seed=seed, average=False), feed, _CPU)
     if root is not None:
         encoder = normalize(run.weights.encoder[:, :-1] @ root, dim=1)
         # Codes get the spread that the plain draw's have, and the decoder is the encoder's pseudo-inverse.
@@ -92,6 +97,10 @@ def _untrained(feed: Feed, width: int, seed: int, root: Float[Tensor, "d_model d
         run.weights.encoder[:, :-1] = encoder
         gram = (encoder.T @ encoder).double()
         run.weights.decoder.copy_(encoder @ torch.linalg.pinv(gram, rtol=1e-3, hermitian=True).float())
+    return _with_levels(run, feed)
+
+
+def _with_levels(run: Run, feed: Feed) -> ConCA:
     conca = run.dictionary()
     conca.measure_levels(feed.sample)
     return conca

@@ -189,9 +189,7 @@ class ConCA(Dictionary):
 
     def extra_repr(self) -> str:
         steps = f"steps={self.step}" + ("" if self.finished else f" of {self.config.steps}")
-        return (
-            f"{super().extra_repr()}, norm={self.config.norm!r}, surrogate={self.config.surrogate!r}, {steps}"
-        )
+        return f"{super().extra_repr()}, {self.config.describe()}, {steps}"
 
     @property
     def _group_size(self) -> int:

@@ -13,6 +13,7 @@ from tokmix_lens.conca.collapsed import collapsed_step
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.plain import plain_step
+from tokmix_lens.conca.posterior import best_decoder, posterior_step, start_from
 from tokmix_lens.conca.weights import Weights, initial_weights, share_of
 from tokmix_lens.core.checks import check_memory
 from tokmix_lens.core.kernels import product
@@ -32,6 +33,8 @@ def choose_step(
     config: ConCAConfig, d_model: int, device: str, n_ranks: int = 1
 ) -> Callable[..., Float[Tensor, "2"]]:
     """The step that `config` names, or the one that should be faster. It is not timed, so runs repeat."""
+    if config.objective == "posterior":
+        return posterior_step
     if config.step != "auto" or config.norm == "dropout":
         return collapsed_step if config.step == "collapsed" else plain_step
     # In multiply-adds, as measured: the elementwise work on one entry, and the launches for one group.
@@ -66,13 +69,17 @@ class Run:
         if config.norm == "batch":
             rows = self.units(feed.sample)
             self._moments = rows.mean(dim=0), rows.T.cov(correction=0).reshape(d_model, d_model)
-        self.weights = Weights(*(weight.to(device) for weight in initial_weights(config, d_model)))
+        ours = config.objective == "posterior"
+        first = start_from(rows, config) if ours else initial_weights(config, d_model)
+        self.weights = Weights(*(weight.to(device) for weight in first))
         self.gradients, self._first, self._second = (
             Weights(*map(torch.zeros_like, self.weights)) for _ in range(3)
         )
         self._half = config.mixed_precision and device.type == "cuda"
         self._average = Weights(*map(Tensor.clone, self.weights)) if config.average else None
-        self._rates = {"encoder": 1.0, "decoder": config.decoder_length(d_model), "offset": 1.0}
+        self._rates = {"encoder": 1.0} | (
+            {} if ours else {"decoder": config.decoder_length(d_model), "offset": 1.0}
+        )
         if config.affine and config.norm != "dropout":
             self._rates |= {"gain": 1.0, "shift": 1.0}
 
@@ -107,6 +114,8 @@ class Run:
             variance = torch.linalg.vecdot(product(weight, covariance), weight)
             weight = weight * (variance[:, None] + EPSILON).rsqrt()
             bias = -weight @ mean
+            if self.config.objective == "posterior":
+                decoder, offset = best_decoder(weight * gain[:, None], covariance), mean
         weight, decoder, offset = (
             weight / self.units.scale,
             decoder * self.units.scale,

@@ -16,7 +16,7 @@ import torch
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.feed import Feed, feed_of
-from tokmix_lens.conca import checkpoints
+from tokmix_lens.conca import checkpoints, posterior
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import KIND, ConCA
 from tokmix_lens.conca.run import Run
@@ -168,7 +168,7 @@ class _Job:
         while run.step < config.steps and (rows := next(batches, None)) is not None:
             error, cost, gradient = run.measure(rows)
             if not math.isfinite(error + cost + gradient):
-                overflow = config.surrogate == "exp" and math.isfinite(error) and not math.isfinite(cost)
+                overflow = config.surrogate == "exp" and 0 < error < math.inf and not math.isfinite(cost)
                 raise self._diverged(
                     "exp(z) overflowed" if overflow else "the loss or its gradient is not finite"
                 )
@@ -186,7 +186,11 @@ class _Job:
         conca, config, held_out = self.run.dictionary(), self.run.config, self.feed.held_out
         metrics = self._checked_error(conca)
         batches = batches_for(conca, held_out, max(64, 2**23 // config.width))
-        cost = sum(penalty(config.surrogate, conca.encode_rows(rows)).sum().item() for rows in batches)
+        ours, cost = config.objective == "posterior", 0.0
+        for z in map(conca.encode_rows, batches):
+            cost += (
+                (posterior.penalty(z / config.spread) if ours else penalty(config.surrogate, z)).sum().item()
+            )
         row = {"step": conca.step, "rows": conca.step * config.batch_size} | metrics
         row |= {"penalty": cost / len(held_out), "seconds": time.monotonic() - self._started}
         self.history.append(row)
@@ -215,7 +219,11 @@ class _Job:
     def _diverged(self, cause: str) -> FloatingPointError:
         config = self.run.config
         remedy = f"Lower lr from {config.lr:g}" + ("" if config.standardise else ", or set standardise=True")
-        remedy += ", set clip, or use surrogate='softplus'" if config.surrogate == "exp" else ""
+        remedy += (
+            ", set clip, or use surrogate='softplus'"
+            if (config.objective, config.surrogate) == ("surrogate", "exp")
+            else ""
+        )
         kept = f" {self.folder} keeps the last good checkpoint, of step {self.saved_step}." * (
             self.saved_step is not None
         )

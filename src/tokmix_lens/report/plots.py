@@ -374,7 +374,10 @@ def training(table: pd.DataFrame) -> Figure:
         ["step", *keys], [name for name in ("fvu", "penalty", "l0") if name in rows], "metric"
     ).dropna()
     groups = dict(zip(("color", "line_group"), keys, strict=False))
-    figure = draw("line", rows, x="step", y="value", log_y=True, **groups, **panels(rows, "metric", across=3))
+    figure = draw("line", rows, x="step", y="value", **groups, **panels(rows, "metric", across=3))
+    for axis in {trace.yaxis for trace in figure.data}:
+        if all(min(trace.y) > 0 for trace in figure.data if trace.yaxis == axis):
+            figure.layout[axis.replace("y", "yaxis")].update(type="log", dtick="D2", exponentformat="e")
     return finished(figure, "Training, on held-out rows", 280, apart="y")
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from tokmix_lens import evals
-from tokmix_lens.conca.controls import controls
+from tokmix_lens.conca.controls import NAMES, controls
 from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.data.pairs import read_pairs
@@ -70,11 +70,7 @@ def compare(
             f"Wanted dictionaries by name, such as {{'conca': conca}}, but got a "
             f"{type(dictionaries).__name__}."
         )
-    if taken := [
-        name
-        for name in dictionaries
-        if str(name).split(" ")[0] in ("neurons", "pca", "untrained", "untrained-covariance")
-    ]:
+    if taken := [name for name in dictionaries if str(name).split(" ")[0] in NAMES]:
         raise ValueError(
             f"The names {listing(taken)} are those of controls, which compare adds itself. Rename them."
         )

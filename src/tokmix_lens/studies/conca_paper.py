@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from tokmix_lens import evals
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.controls import controls
+from tokmix_lens.conca.controls import NAMES, controls
 from tokmix_lens.conca.trainer import train_conca
 from tokmix_lens.core import ranks, saving
 from tokmix_lens.core.checks import check_choice, check_count
@@ -192,7 +192,7 @@ class _Reproduction:
         makers |= {"conca-default": partial(self._conca, "conca-default", default)} | {
             kind: partial(self._sae, kind) for kind in _RIVALS
         }
-        added = ["neurons", "pca", "untrained", "untrained-covariance"]
+        added = list(NAMES)
         makers |= {name: partial(self._control, name) for name in added}
         found, curves = [], []
         for seed in range(self.size.seeds):
