@@ -1,4 +1,4 @@
-"""The default ConCA on Pythia-70m's final state, and the share of top tokens that its splice keeps.
+"""A LayerNorm ConCA on Pythia-70m's final state, and the share of top tokens that its splice keeps.
 
 Arguments: a folder for the store, which is reused, and optionally the model's folder.
 """
@@ -50,7 +50,7 @@ if __name__ == "__main__":
         max_length=256,
         progress=False,
     )
-    start, conca = time.perf_counter(), tml.train_conca(store, progress=False)
+    start, conca = time.perf_counter(), tml.train_conca(store, tml.ConCAConfig(norm="layer"), progress=False)
     print(f"Trained in {time.perf_counter() - start:.0f} s; fvu {conca.history.fvu.iloc[-1]:.2g}")
     for label, dictionary in (
         ("trained", conca),

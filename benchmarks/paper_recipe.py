@@ -22,3 +22,12 @@ def fit_dense_recipe(x, y, head, k, epochs, generator):
             torch.nn.functional.cross_entropy(x[batch] @ directions + bias, y[batch]).backward()
             optimiser.step()
     return (beta.relu() * mask).detach(), bias.detach()
+
+
+def fit_for_586_steps(x, y, head, k):
+    """As long as the paper's run on IMDB, whatever the number of rows."""
+    generator = torch.Generator().manual_seed(0)
+    order = torch.cat([torch.randperm(len(x), generator=generator) for _ in range(128 * 586 // len(x) + 1)])
+    return fit_dense_recipe(
+        x, y, head, k, order[: 128 * 586].view(586, 128).split((196, 195, 195)), generator
+    )

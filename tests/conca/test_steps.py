@@ -100,10 +100,10 @@ def test_the_collapsed_step_makes_no_array_of_all_codes():
 
 def test_the_step_is_chosen_by_size():
     assert (
-        choose_step(tml.ConCAConfig(), 512, "cpu")
+        choose_step(tml.ConCAConfig(norm="layer"), 512, "cpu")
         is choose_step(tml.ConCAConfig.paper(), 512, "cpu")
         is collapsed_step
     )
     assert choose_step(tml.ConCAConfig.paper(), 512, "cuda") is collapsed_step
     for changes in ({"batch_size": 64}, {"width": 128}, {"norm": "dropout"}, {"step": "plain"}):
-        assert choose_step(tml.ConCAConfig(**changes), 512, "cpu") is plain_step
+        assert choose_step(tml.ConCAConfig(objective="surrogate", **changes), 512, "cpu") is plain_step

@@ -52,7 +52,7 @@ def test_each_null_lacks_what_it_should():
 
 
 def test_held_out_words_undo_overfitting(plain):
-    table = tml.brain_alignment(plain, tml.Brain(WORDS, RATING, TUNED), [20, 100], draws=9)
+    table = tml.brain_alignment(plain, tml.Brain(WORDS, RATING, TUNED), [20, 100], epochs=3, draws=9)
     assert len(table) == 2 * 3 * 2 * 2
     assert table.chosen.sum() == 2 * 2 * 2
     r = table[table.k == 20].groupby("words").rating_r.mean()

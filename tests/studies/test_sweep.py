@@ -24,7 +24,7 @@ def planted():
 
 def test_a_planted_concept_is_found_at_its_site_and_the_controls_lack_it():
     model, ids, labels, acts = planted()
-    table = tml.sweep(model, ids, labels, [1, 2, 100, "all"], acts=acts, solver="both")
+    table = tml.sweep(model, ids, labels, [1, 2, 100, "all"], acts=acts, solver="both", epochs=3)
     best = table[table.chosen].fillna({"k": 0}).set_index(["method", "k"])
     assert len(best) == 6 * 4 + 6
     ours = best.loc["token mixture"]

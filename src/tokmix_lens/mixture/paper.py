@@ -5,6 +5,7 @@ shares the first epoch.
 """
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -15,6 +16,11 @@ from tokmix_lens.core.kernels import product
 from tokmix_lens.mixture.solver import Mixture
 
 BATCH, RATE, WEIGHT_DECAY = 128, 1e-3, 0.01
+
+
+def epochs_for(n_rows: int) -> int:
+    """The paper's three, or on few rows as many as make up its shortest run, which had 110 steps."""
+    return max(3, math.ceil(110 / math.ceil(n_rows / BATCH)))
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.slots import check_unhooked
-from tokmix_lens.mixture.paper import solve_paper
+from tokmix_lens.mixture.paper import epochs_for, solve_paper
 from tokmix_lens.mixture.solver import solve
 from tokmix_lens.studies.sweep import block_sites, token_budgets
 
@@ -40,7 +40,7 @@ def brain_alignment(
     template: str = "{}",
     solver: str = "forward",
     basis: str = "folded",
-    epochs: int = 3,
+    epochs: int | None = None,
     level: float = 0.05,
     draws: int = 199,
     seed: int = 0,
@@ -59,7 +59,7 @@ def brain_alignment(
         template: The text for each word, which takes the place of `{}`.
         solver: `"forward"` or `"paper"`.
         basis: As in `unembedding`.
-        epochs: For the paper's recipe.
+        epochs: As in `sweep`.
         level: Voxels count if their correlation with the rating has a two-sided p below this.
         draws: For each null.
         seed: Fixes the split and the nulls.
@@ -90,6 +90,7 @@ def brain_alignment(
     rows = torch.stack([head.view(acts[site].tensor, acts[site].origin) for site in tried]).to(head.atoms)
 
     folds = list(StratifiedKFold(_FOLDS, shuffle=True, random_state=seed).split(high, high))
+    epochs = epochs_for(len(folds[0][0])) if epochs is None else check_count("epochs", epochs)
     logits = [_logits(rows, high, train, head, budgets, solver, epochs, seed) for train, _ in folds]
     held_out, called = np.empty_like(logits[0]), np.empty(logits[0].shape, bool)
     for (_, test), scores in zip(folds, logits, strict=True):  # Each fold's probe has a scale of its own.

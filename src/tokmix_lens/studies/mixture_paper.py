@@ -24,6 +24,7 @@ from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.measure import model_origin
 from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.mixture.paper import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.studies.brain import brain_alignment
@@ -57,8 +58,7 @@ def reproduce_token_mixture(
 
     Args:
         model: A model whose weights are not processed.
-        tasks: Labelled files or tables, such as `paper_task` gives: one, a list, or a dict by name. The
-            recipe runs for ten epochs on a task with "truthful" in its name, as in the paper.
+        tasks: Labelled files or tables, such as `paper_task` gives: one, a list, or a dict by name.
         out: The folder for everything. A run that was stopped there goes on.
         brain: For the fMRI experiment.
         dictionary: For the alignment with its features, at its site.
@@ -103,7 +103,7 @@ def reproduce_token_mixture(
             store, every = folder / "activations" / key, list(dict.fromkeys(tried + extra))
             acts = capture(model, data["text"], every, to=store, progress=progress, **reading)
             options: dict[str, Any] = {
-                "epochs": 10 if "truthful" in str(name).casefold() else 3,
+                "epochs": epochs_for(int((data["part"] == "train").sum())),
                 "seed": seed,
             }
             swept = sweep(

@@ -27,6 +27,7 @@ from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.measure import model_origin
 from tokmix_lens.hooks.prompts import Texts, checked_items
 from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.mixture.paper import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.studies.sweep_methods import BASELINES, BUDGETED, CONTROLS, MIXTURE, RECIPE, SITELESS, Fitter
 from tokmix_lens.studies.workspace import digest, opened
@@ -51,7 +52,7 @@ def sweep(
     baselines: bool | Sequence[str] = True,
     controls: bool | Sequence[str] = True,
     basis: str = "folded",
-    epochs: int = 3,
+    epochs: int | None = None,
     seed: int = 0,
     to: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -76,7 +77,8 @@ def sweep(
         controls: True, False, or some of `"shuffled labels"`, `"Gaussian head"`, `"rotated head"`,
             `"text length"` and `"majority class"`.
         basis: As in `unembedding`.
-        epochs: For the recipe, the MLP and the L1 baseline.
+        epochs: For the recipe, the MLP and the L1 baseline. By default 3, or on few rows enough for 110
+            steps, the paper's shortest run.
         seed: Fixes the split and the controls.
         to: A folder that keeps activations and finished fits. A sweep that was stopped there goes on.
         progress: Show progress bars.
@@ -97,6 +99,7 @@ def sweep(
     classes, codes = number_labels(labels, len(items))
     parts, units = split_rows(items, classes, codes, groups, seed), units_of(items, groups)
     head = unembedding(model, basis=basis)
+    epochs = epochs_for(int((parts == "train").sum())) if epochs is None else epochs
     TokenMixtureProbe(head, epochs=epochs).check_parameters()
     methods = [MIXTURE, *[RECIPE] * (solver == "both"), *_picked("baselines", baselines, BASELINES)]
     methods += _picked("controls", controls, CONTROLS)
