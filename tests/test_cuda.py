@@ -85,3 +85,23 @@ def test_compare_with_an_sae_trained_there(plain, examples):
     assert tml.evals.align(*named.values(), rows).correlation.abs().mean() > 0.2
     wanted = tml.compare({name: d.cpu() for name, d in named.items()}, plain, tiny.corpus(20), **options)
     assert found.value.tolist() == pytest.approx(wanted.value.tolist(), abs=0.02)
+
+
+def test_studies_and_measurements(plain, on_gpu, examples):
+    def figures(model):
+        direction, head = tiny.direction(plain), tml.unembedding(model)
+        return [
+            *tml.sweep(model, examples.text, examples.label, [2, 50], sites=[1], epochs=3).accuracy,
+            *tml.activation_patching(model, [[0, 5, 6]], [[0, 7, 6]], (8, 9), along=direction).patched,
+            *(tml.decompose(direction, head, **options).explained for options in ({"k": 3}, {"lasso": 1})),
+            tml.kl(model, direction.steer(8), TEXTS),
+        ]
+
+    assert figures(on_gpu) == pytest.approx(figures(plain), abs=0.06)
+
+
+def test_the_default_objective():
+    rows, config = tiny.token_rows(), tml.ConCAConfig(width=128, batch_size=128, steps=100)
+    on_cpu, mixed = trained(rows, config), trained(rows, config, device="cuda")
+    assert mixed.history.penalty.iloc[-1] == pytest.approx(on_cpu.history.penalty.iloc[-1], rel=0.02)
+    assert mixed.history.fvu.iloc[-1] < 1e-6

@@ -177,10 +177,16 @@ def test_steer_and_export_give_what_the_library_does(capsys, tmp_path, plain, mo
         assert [row["continuation"] for row in json.loads(printed)["steering"]] == tml.generate(
             plain, "I", hooks=[hook]
         )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert run(capsys, "export", "joy.gguf", "--out", "twice.gguf", "--alpha", 2)[0] == 0
+    tiny.assert_close(tml.load("twice.gguf").vector, 2 * tml.load("joy.gguf").vector)
     assert run(capsys, "export", "conca", "--out", "lens")[0] == 0
     tiny.assert_close(tml.from_sae_lens("lens").encode(tiny.token_rows()), conca.encode(tiny.token_rows()))
     for args, message in (
         (("export", "joy", "--out", "joy.gguf"), "--overwrite"),
+        (("export", "joy", "--out=~/joy.gguf"), "--overwrite"),
+        (("export", "conca", "--out", "conca", "--overwrite"), "saved object of ours"),
+        (("steer", "joy", "--prompt", "\udcff"), "not valid Unicode"),
         (("export", "joy", "--out", "folder"), "must end in .gguf"),
         (("steer", "conca", "--prompt", "I"), "with --code"),
         (("steer", "joy"), "--prompt"),

@@ -43,7 +43,7 @@ SAVINGS = {
     "lines.json": lambda p: p.write_text(lines(RECORDS)),
     **{
         f"{o}.json": lambda p, o=o: TYPED.to_json(p, orient=o)
-        for o in ("records", "columns", "split", "table")
+        for o in ("records", "columns", "split", "table", "index")
     },
     "lists.json": lambda p: p.write_text(json.dumps(TYPED.to_dict("list"))),
     "a.parquet": lambda p: TYPED.to_parquet(p),
@@ -80,7 +80,7 @@ def test_a_missing_header_is_named_and_settled(tmp_path, name):
     pd.testing.assert_frame_equal(tml.read_labelled(path, columns=["text", "label"]), CLEAN)
 
 
-def test_objects_keep_their_types_and_class_labels_get_their_names():
+def test_objects_keep_their_types_and_class_labels_get_their_names(tmp_path):
     for source in (
         TYPED.rename(columns=str.upper).set_index(TYPED.index + 5),
         RECORDS,
@@ -90,7 +90,8 @@ def test_objects_keep_their_types_and_class_labels_get_their_names():
     named = datasets.Dataset.from_pandas(TYPED).cast_column(
         "label", datasets.ClassLabel(names=["neg", "pos"])
     )
-    for source in (named, named.to_iterable_dataset()):
+    named.to_parquet(tmp_path / "a.parquet")
+    for source in (named, named.to_iterable_dataset(), tmp_path / "a.parquet"):
         assert tml.read_labelled(source).label.tolist() == ["pos", "neg"] * 3
     with pytest.raises(ValueError, match="splits 'train'"):
         tml.read_labelled(datasets.DatasetDict(train=named))
@@ -134,6 +135,10 @@ def test_contrastive_pairs_are_groups(tmp_path):
         ("a.jsonl", '{"text": "é", "label": 1}'.encode("cp1252"), "encoding="),
         ("a.csv", "text,label\na,b".encode("utf-16-le"), "encoding="),
         ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several tables"),
+        ("a.csv", "bad,neg\ntext,label\nugly,neg\ngood,pos", "lines 1 are above the header"),
+        ("a.csv", "review,positive,negative\ngood,0.9,0.1", "numbers, not texts"),
+        ("a.jsonl", '{"text": "a \\ud83d", "label": 1}', "half a character"),
+        ("a.csv.gz", b"\x1f\x8b", "compressed"),
         ("a.xlsx", "text,label", "as a workbook"),
         ("a.parquet", "text,label", "as Parquet"),
     ],
@@ -156,3 +161,18 @@ def test_two_sheets_and_mixed_types_need_a_choice(tmp_path):
             "x",
             "x",
         ]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,label,text\n1,pos,"I liked it\n2,neg,bad\n3,pos,a 12"\n4,neg,x',
+        'text,label\n"good, pos\nbad, neg\nbig 12", pos\nx, neg',
+        'label,text\npos,"I liked it\nneg,a screen of 12"\nneg,x\npos,y',
+        'positive,negative\n"good,bad\nnice,nasty\nbig 12",small\nx,y',
+    ],
+)
+def test_stray_quotes_that_pair_up_are_pointed_out(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.warns(UserWarning, match="further rows"):
+        tml.read_labelled(tmp_path / "a.csv")

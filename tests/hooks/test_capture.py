@@ -189,10 +189,14 @@ def test_bad_input(plain, texts, options, message):
         tml.capture(plain, texts, **{"site": 1} | options)
 
 
-def test_pitfall_19_rows_that_are_not_finite_are_named(plain):
-    plain.transformer.wte.weight.data[699] = torch.inf
+def test_pitfall_19_rows_that_are_not_finite_are_named(model):
+    def overflow(block, args, output):
+        (output[0] if isinstance(output, tuple) else output)[1] = torch.inf
+
+    tml.capture(model, [[0, 5]], 1)
+    tiny.block(model, 0).register_forward_hook(overflow)
     with pytest.raises(ValueError, match=r"site 1 must be finite.*\(rows 1\)"):
-        tml.capture(plain, [[0, 5], [0, 699], [0, 6]], 1)
+        tml.capture(model, [[0, 5], [0, 699], [0, 6]], 1)
 
 
 @pytest.mark.parametrize("pool", ["last", "tokens"])

@@ -54,3 +54,9 @@ def test_a_head_behind_a_projection_is_refused_but_its_blocks_can_be_steered():
     with pytest.raises(ValueError, match="no site 'final'"):
         tml.capture(model, tiny.TEXTS, "final")
     tiny.assert_differs(tiny.log_probs(model, hooks=[tiny.direction(model).steer(4)]), tiny.log_probs(model))
+
+
+def test_pitfalls_26_27_each_host_offers_only_real_tokens_with_distinct_labels(model):
+    head = tml.unembedding(model)
+    assert head.token_ids.tolist() == list(range(tiny.N_TOKENS))
+    assert head.vocabulary.table(head.token_ids).token.is_unique

@@ -78,9 +78,9 @@ def test_a_rendered_chat_that_ends_with_the_reply_keeps_every_turn(plain):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-def test_pitfall_1_padded_ids_need_their_mask(plain, side):
+def test_pitfall_1_padded_ids_need_their_mask(model, side):
     texts = ["<|end|>" + text for text in tiny.TEXTS]
     padded = tiny.tokenizer()(texts, padding=True, padding_side=side, return_tensors="pt")
-    tiny.assert_close(tml.logits(plain, padded), tml.logits(plain, tiny.TEXTS))
+    tiny.assert_close(tml.logits(model, padded), tml.logits(model, tiny.TEXTS))
     with pytest.raises(ValueError, match="Rows 0, 2 of these ids look padded"):
-        tml.logits(plain, padded.input_ids)
+        tml.logits(model, padded.input_ids)

@@ -4,7 +4,6 @@ import collections
 
 import pytest
 import torch
-import transformers
 
 import tiny
 import tokmix_lens as tml
@@ -68,17 +67,38 @@ def test_pitfall_18_a_float32_direction_steers_a_half_precision_model(host, plai
     assert tml.capture(model, TEXTS, 1).tensor.dtype == torch.float32
 
 
-def test_pitfall_18_an_offloaded_model(tmp_path):
+@pytest.mark.parametrize("host", ["transformers", "nnsight"])
+def test_pitfall_18_a_model_that_is_spread_and_offloaded(host, tmp_path, examples):
     resident = tiny.build("transformers", "llama")
-    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu"}
-    places |= dict.fromkeys(("model.layers", "model.norm", "lm_head"), "disk")
-    offloaded = transformers.AutoModelForCausalLM.from_pretrained(
-        tiny.checkpoint("llama"), device_map=places, offload_folder=tmp_path
+    places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.layers.1"), "cpu")
+    places |= dict.fromkeys(("model.layers.0", "model.layers.2", "model.norm", "lm_head"), "disk")
+    offloaded = tml.load_model(
+        tiny.checkpoint("llama"), host=host, device_map=places, offload_folder=tmp_path
     )
-    assert offloaded.lm_head.weight.is_meta
+    assert getattr(offloaded, "_module", offloaded).lm_head.weight.is_meta
     hooks = [tiny.direction(resident).ablate()]
     assert_close(log_probs(offloaded, hooks=hooks), log_probs(resident, hooks=hooks))
-    assert_close(tml.unembedding(offloaded).atoms, tml.unembedding(resident).atoms)
+    assert tml.generate(offloaded, TEXTS, hooks=hooks, max_new_tokens=3) == tml.generate(
+        resident, TEXTS, hooks=hooks, max_new_tokens=3
+    )
+    found, wanted = (
+        tml.find_mixture(m, examples.text[:60], examples.label[:60], k=3) for m in (offloaded, resident)
+    )
+    assert found.token_ids_.tolist() == wanted.token_ids_.tolist()
+    found, wanted = (
+        tml.activation_patching(m, [[0, 5, 6]], [[0, 7, 6]], (8, 9)).patched for m in (offloaded, resident)
+    )
+    assert found.tolist() == pytest.approx(wanted.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_measurements_on_a_half_precision_model_are_near_those_in_float32(host, plain, dtype):
+    def figures(model):
+        patched = tml.activation_patching(model, [[0, 5, 6]], [[0, 7, 6]], (8, 9), sites=[0]).patched.tolist()
+        explained = tml.decompose(tiny.direction(plain), tml.unembedding(model), 3).explained
+        return [*patched, explained, tml.kl(model, tiny.direction(plain).steer(8), TEXTS)]
+
+    assert figures(tiny.build(host, dtype=dtype)) == pytest.approx(figures(plain), abs=0.05)
 
 
 def test_pitfall_19_large_half_precision_values():

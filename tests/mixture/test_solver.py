@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tokmix_lens as tml
 from paper_recipe import fit_dense_recipe
 from tokmix_lens.core.unembedding import as_head
+from tokmix_lens.mixture.baselines import Labelled, difference_in_means
 from tokmix_lens.mixture.logistic import Logistic, fit_weights
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import select_tokens
@@ -162,3 +163,16 @@ def test_the_dense_fit_is_scikit_learns(classes):
     assert (x.double() @ weights + bias).softmax(dim=1).numpy() == pytest.approx(
         plain.predict_proba(x.double()), abs=1e-4
     )
+
+
+@pytest.mark.parametrize("method", ["mixture", "difference in means"])
+def test_pitfall_29_a_constant_difference_within_pairs_is_found_and_points_to_its_class(method):
+    generator = torch.Generator().manual_seed(0)
+    atoms, base = torch.randn(500, 32, generator=generator), torch.randn(300, 32, generator=generator)
+    x = torch.cat([base, base + 0.3 * atoms[7] + 0.1 * torch.randn(300, 32, generator=generator)])
+    y = (torch.arange(600) >= 300).long()
+    if method == "mixture":
+        found = tml.TokenMixtureProbe(atoms, k=3).fit(x, y).direction(1, site=0).vector
+    else:
+        found = difference_in_means(Labelled(x, y)).vectors.diff(dim=0)[0]
+    assert torch.cosine_similarity(found, atoms[7], dim=0) > 0.95

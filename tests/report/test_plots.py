@@ -58,15 +58,16 @@ def test_a_plot_shows_its_tables_figures_also_after_saving(plot, table, axis, co
 def test_error_bars_span_each_rows_own_interval():
     table = studied.tables()["steering"]
     bars = functools.reduce(np.append, (t.y + t.error_y.array for t in tml.plots.steering(table).data))
-    assert set(np.round(bars, 6)) == set(table.high.round(6))
+    assert set(np.round(bars, 6)) == {0, *table.high.dropna().round(6)}
 
 
 def test_text_stays_text_in_spreadsheets(tmp_path):
-    texts = ["=SUM(", " =1+1", "-x", "@a", "<script>", "a,b\nc", "NA"]
+    texts = ["=SUM(", " =1+1", "-x", "@a", "<script>", "a,b\nc", "a\r=1", "NA"]
     table = pd.DataFrame({"=head": texts, "n": -1.5, "none": np.nan, "bytes": b"\xff"})
     read = pd.read_csv(tml.save_table(table, tmp_path / "t.csv"), keep_default_na=False)
     assert read["'=head"].tolist() == ["'=SUM(", "' =1+1", "'-x", "'@a", *texts[4:]]
     assert (read.n == -1.5).all()
     assert pd.read_json(tml.save_table(table, tmp_path / "t.json"))["=head"].tolist() == texts
+    assert "mean" in tml.save_table(table[["n"]].describe(), tmp_path / "d.csv").read_text()
     with pytest.raises(FileExistsError, match="overwrite=True"):
         tml.save_table(table, tmp_path / "t.csv")

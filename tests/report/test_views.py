@@ -15,6 +15,7 @@ def shown(thing):
     page = DisplayFormatter().format(thing)[0]["text/html"]
     assert "<script" not in page
     assert "<b>" not in page
+    assert "{" not in page.partition("</style>")[2] or "Steering" in page
     return html.unescape(page)
 
 

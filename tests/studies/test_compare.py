@@ -17,7 +17,11 @@ def test_compare_gives_each_evaluations_own_figures_beside_controls_of_equal_wid
     tasks = {"mood": examples, "moved": (examples[:100], examples[100:])}
     table = tml.compare({"conca": conca, "sae": sae}, plain, iter(TEXTS), pairs=PAIRS, tasks=tasks)
     found = table.set_index(["dictionary", "metric"])
-    untrained = [f"{kind} {width}" for width in (64, 128) for kind in ("untrained", "untrained-covariance")]
+    untrained = [
+        f"{kind} {width}"
+        for width in (64, 128)
+        for kind in ("untrained", "untrained-covariance", "untrained-data")
+    ]
     assert table.dictionary.unique().tolist() == ["conca", "sae", "neurons", "pca", *untrained]
     assert table.query("metric == 'l0'").dictionary.tolist() == ["sae"]
     assert not found.loc["sae"].control.str.endswith("128").any()

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*too few rows")
 
 def test_a_stopped_reproduction_goes_on_to_the_same_tables(plain, tmp_path, monkeypatch):
     whole = tml.reproduce_conca(plain, CORPUS, tmp_path / "whole", parts=["tables", "diagnostics"], **SMALL)
-    assert whole["comparison"].dictionary.nunique() == 11
+    assert whole["comparison"].dictionary.nunique() == 12
     assert whole["curves"].groupby("dictionary").step.max().tolist() == [4] * 7
     assert pd.read_csv(tmp_path / "whole" / "comparison.csv").value.tolist() == pytest.approx(
         whole["comparison"].value.tolist()

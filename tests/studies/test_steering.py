@@ -38,7 +38,7 @@ def test_a_planted_effect_is_found_and_a_random_direction_has_none(plain, exampl
     }
     assert table.kl[table.budget.notna()].tolist() == pytest.approx([0.3] * 8, rel=0.011)
     ours, control = table.loc["token mixture", 1], table.loc["random", 1]
-    assert ours.low > control.high
+    assert ours.low > np.nanmax([control.effect, control.high])
     assert (ours.wrong_way, ours.n) == (0, 32)
     assert control.lead == pytest.approx(ours.effect - control.effect)
     assert control.lead_low > 0

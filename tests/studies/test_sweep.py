@@ -101,3 +101,13 @@ def test_bad_input(options, message):
     model, ids, labels, acts = planted()
     with pytest.raises(ValueError, match=message):
         tml.sweep(model, ids, labels, acts=acts, **options)
+
+
+def test_activations_of_other_texts_or_hooks_do_not_pass(tmp_path):
+    model, ids, labels, acts = planted()
+    with pytest.raises(ValueError, match="in this order"):
+        tml.sweep(model, ids[::-1], labels[::-1], acts=acts)
+    run = functools.partial(tml.sweep, model, ids, labels, 2, baselines=False, controls=False)
+    for seed in (0, 1):
+        steered = tml.capture(model, ids, [1], hooks=[tiny.direction(model, 0, seed).steer(40)])
+        pd.testing.assert_frame_equal(run(acts=steered, to=tmp_path), run(acts=steered))

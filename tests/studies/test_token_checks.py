@@ -42,7 +42,27 @@ def test_overlap_beside_chance():
     probes = {"a": fitted(k=2), "again": fitted(rows=slice(1000, None), k=2), "b": fitted(other, k=1)}
     table = tml.token_overlap(probes)
     assert table.jaccard.tolist() == [1, 0, 0]
-    assert table.p.tolist() == pytest.approx([2 / (2000 * 1999), 1, 1])
+    assert table.chance[0] == pytest.approx(0.0005, rel=0.01)
+    with pytest.raises(ValueError, match="seed of its own"):
+        tml.token_overlap({name: tml.TokenMixtureProbe(ATOMS, solver="paper").fit(X, Y) for name in "ab"})
+
+
+def test_neither_a_shared_start_nor_repeated_rows_pass_for_stability():
+    labels = np.random.default_rng(0).permutation(Y[:100])
+    recipe = tml.TokenMixtureProbe(ATOMS, 20, solver="paper").fit(X[:100], labels)
+    assert tml.stability(recipe, X[:100], labels, draws=2).both.sum() < 3
+    copies, labels = X[:100].repeat(6, 1) + 1e-4 * noise(600, 48), np.tile(labels, 6)
+    assert (
+        tml.stability(tml.TokenMixtureProbe(ATOMS).fit(copies, labels), copies, labels, draws=2).both.sum()
+        < 1
+    )
+
+
+def test_fitted_rows_are_known_in_any_share_and_after_rounding():
+    rows = X.bfloat16().float()
+    probe = tml.TokenMixtureProbe(ATOMS).fit(rows[:400], Y[:400])
+    assert probe.was_fitted_on(rows + 1e-4 * noise(1500, 48)).tolist() == [True] * 400 + [False] * 1100
+    assert tml.knock_out(probe, rows, Y, 1, draws=5).n_test[0] == 1100
 
 
 def test_planted_tokens_are_stable_and_those_of_shuffled_labels_are_not():

@@ -1,5 +1,6 @@
 """The `tokmix-lens` command. It parses, calls the library and prints."""
 
+import os
 import re
 import sys
 import warnings
@@ -31,10 +32,16 @@ _OPTIONS = (
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Run the command. Bad input ends in one line on stderr, and exit status 1, or 2 for a wrong option."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    for i, word in enumerate(
+        words
+    ):  # A shell leaves the tilde in --out=~/x, and the checks must see the real path.
+        if word.startswith("--out=") or words[i - 1 : i] == ["--out"]:
+            words[i] = "--out=" * word.startswith("--out=") + os.path.expanduser(word.removeprefix("--out="))
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
-            status = app(argv, prog_name="tokmix-lens", standalone_mode=False) or 0
+            status = app(words, prog_name="tokmix-lens", standalone_mode=False) or 0
         except _USAGE_ERROR as error:
             status = 2
             if type(error).__name__ != "NoArgsIsHelpError":  # That one has printed the help.

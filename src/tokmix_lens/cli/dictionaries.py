@@ -155,6 +155,10 @@ def browse(
         loaded = load(model or own.origin.model, dtype, device)
         reading: dict[str, Any] = {"like": own, "max_tokens": max_tokens, "text": text, "encoding": encoding}
         acts = tml.load(texts) if is_store else tml.stream(loaded, corpus, **reading)
+        if is_store and not isinstance(acts, tml.Activations):
+            raise ValueError(
+                f"--texts must be a corpus file or a store, but {texts} holds a {type(acts).__name__}."
+            )
         result["path"] = tml.save_browser(loaded, own.to(loaded.device), acts, out, codes=code, sae=other)
         print(f"Saved {out}")
 
@@ -166,7 +170,8 @@ def dictionary_of(given: str) -> tuple[str, Any]:
     name, _, place = ("", "", given) if os.path.exists(given) else given.rpartition("=")
     if not os.path.exists(place) and ":" in place:
         return name or place, tml.from_sae_lens(*place.split(":", 1))
-    dictionary = tml.from_sae_lens(place) if (Path(place) / "cfg.json").exists() else tml.load(place)
+    theirs = (Path(place) / "cfg.json").exists() and not (Path(place) / "tokmix.json").exists()
+    dictionary = tml.from_sae_lens(place) if theirs else tml.load(place)
     if not isinstance(dictionary, tml.Dictionary):
         raise ValueError(
             f"{place} holds a {type(dictionary).__name__}, and wanted a dictionary. Pass what train wrote."

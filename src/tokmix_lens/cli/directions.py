@@ -122,7 +122,12 @@ def export(
         Path,
         typer.Option(help="A .gguf file for llama.cpp or, for a whole dictionary, a folder for SAE-Lens."),
     ],
-    alpha: Annotated[float | None, typer.Option(help="The strength to build in.", show_default="4")] = None,
+    alpha: Annotated[
+        float | None,
+        typer.Option(
+            help="The strength to build in.", show_default="4, or for a .gguf source 1 times its own"
+        ),
+    ] = None,
     kl: _Kl = None,
     code: _Code = None,
     model: _Model = None,
@@ -143,6 +148,8 @@ def export(
                     "A direction or a code is exported as a control vector, so --out must end in .gguf, but "
                     f"is {out}."
                 )
+            if (out / "tokmix.json").exists():
+                raise FileExistsError(f"{out} holds a saved object of ours. Choose another --out.")
             tml.to_sae_lens(dictionary).save_model(out)  # type: ignore[arg-type]
             print(f"Saved {out}. Import tokmix_lens.saes, then open it with sae_lens.SAE.load_from_disk.")
         else:
@@ -151,7 +158,9 @@ def export(
             strength = (
                 tml.calibrate(loaded, directions, kl) if kl is not None else 4.0 if alpha is None else alpha
             )
-            tml.to_gguf(directions, out, strength, model=loaded, overwrite=overwrite)
+            units = "vector" if source.lower().endswith(".gguf") and kl is None else "norm"
+            strength = 1.0 if units == "vector" and alpha is None else strength
+            tml.to_gguf(directions, out, strength, units=units, model=loaded, overwrite=overwrite)
             print(
                 f"Saved {out}, with alpha={strength:.3g} built in. Use it as: llama-server -m MODEL.gguf "
                 f"--control-vector {out}"

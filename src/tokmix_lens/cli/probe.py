@@ -39,6 +39,7 @@ def run_probe(
     probe = find_mixture(model, data["text"], data["label"], groups=data.get("group"), **options)
     show_probe(probe)
     results = results_of(probe, name) | {"directions": folders}
+    (out / _REPORT).unlink(missing_ok=True)  # Should a prompt fail, it must not pass for this run's.
     saved = _save(probe, results, out, earlier)
     # With two classes, each direction is the other one reversed.
     steered = probe.classes_[1:] if len(probe.classes_) == 2 else probe.classes_[:_CLASSES_STEERED]

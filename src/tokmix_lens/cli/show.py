@@ -22,12 +22,21 @@ def load(name: str, dtype: str = "float32", device: str | None = None) -> Any:
     """Load a model, saying so on stderr."""
     check_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
     print(f"Loading {name} ...", file=sys.stderr)
-    if device is not None:
-        try:
-            torch.zeros(1, device=device)
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"--device {device} can't be used here ({error}). Try --device cpu.") from error
-    return load_model(name, host="transformers", dtype=getattr(torch, dtype), device=device)
+    check_device(device)
+    try:
+        return load_model(name, host="transformers", dtype=getattr(torch, dtype), device=device)
+    except OSError as error:
+        raise OSError(
+            f"Can't load the model {name!r}: name its id or its folder with --model. {error}"
+        ) from error
+
+
+def check_device(device: str | None) -> None:
+    """Refuse a `--device` that is not there."""
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {device} can't be used here ({error}). Try --device cpu.") from error
 
 
 def show_probe(probe: TokenMixtureProbe) -> None:

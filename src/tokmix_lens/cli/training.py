@@ -71,9 +71,13 @@ def train(
     out: Annotated[Path, typer.Option(help="The dictionary's folder. A run that was stopped there goes on.")],
     paper: Annotated[bool, typer.Option("--paper", help="Start from the paper's settings.")] = False,
     width: Annotated[int | None, _setting("The number of codes (4096).")] = None,
-    norm: Annotated[str | None, _setting("layer (the default), batch, group or dropout.")] = None,
-    surrogate: Annotated[str | None, _setting("softplus (the default), elu, selu or exp.")] = None,
-    alpha: Annotated[float | None, _setting("The weight of the penalty (1e-4).")] = None,
+    norm: Annotated[
+        str | None, _setting("For the paper's objective: layer, batch, group or dropout.")
+    ] = None,
+    surrogate: Annotated[
+        str | None, _setting("For the paper's objective: softplus, elu, selu or exp.")
+    ] = None,
+    alpha: Annotated[float | None, _setting("For the paper's objective: the weight of the penalty.")] = None,
     steps: Annotated[int | None, _setting("Training steps (2000).")] = None,
     batch_size: Annotated[int | None, _setting("Rows in a step (4096).")] = None,
     lr: Annotated[float | None, _setting("The learning rate (2e-3).")] = None,
@@ -103,9 +107,10 @@ def train(
 ) -> None:
     """Train a ConCA dictionary."""
     import tokmix_lens as tml
-    from tokmix_lens.cli.show import load
+    from tokmix_lens.cli.show import check_device, load
     from tokmix_lens.core import ranks
 
+    check_device(device)
     named: dict[str, Any] = {
         "width": width,
         "norm": norm,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tokmix_lens.core.saving import MANIFEST
 
-_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[\w.+-]*)*)/?")
+_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/[\w+-][\w.+-]*)*)/?")
 
 
 def located(path: str | os.PathLike[str], revision: str | None) -> Path:

@@ -24,13 +24,22 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: 
         )
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} exists. Choose another path, or pass overwrite=True.")
-    table = table.reset_index(drop=not any(table.index.names))
+    table = with_index(table)
     if target.suffix.lower() == ".csv":
-        content = table.astype(object).map(_inert).rename(columns=_inert).to_csv(index=False)
+        content = (
+            table.astype(object).map(_inert).rename(columns=_inert).to_csv(index=False, lineterminator="\r\n")
+        )
     else:
         content = as_json(table)
     saving.write_file(target, content.encode())
     return target
+
+
+def with_index(table: pd.DataFrame) -> pd.DataFrame:
+    """With its index as columns, unless that only numbers the rows."""
+    return table.reset_index(
+        drop=table.index.name is None and table.index.dtype.kind in "iu", allow_duplicates=True
+    )
 
 
 def save_tables(folder: Path, tables: dict[str, pd.DataFrame]) -> None:

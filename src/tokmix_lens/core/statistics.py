@@ -24,10 +24,14 @@ def ratio_interval(totals: np.ndarray, weights: np.ndarray) -> tuple[float, floa
 
 
 def grouped_ratio(totals: Any, weights: Any, units: np.ndarray) -> tuple[float, float, float]:
-    """`ratio_interval` over rows, of which only those in different `units` are independent."""
+    """`ratio_interval` over rows, of which only those in different `units` are independent.
+
+    Rows that all agree give no measure of their spread, and so no interval.
+    """
     index = np.unique(units, return_inverse=True)[1]
     sums = (np.bincount(index, np.broadcast_to(np.asarray(v, float), index.shape)) for v in (totals, weights))
-    return ratio_interval(*sums)[:3]
+    value, low, high, _ = ratio_interval(*sums)
+    return (value, low, high) if high - low > 1e-12 else (value, np.nan, np.nan)
 
 
 def share_interval(hits: Any, units: np.ndarray | None = None) -> tuple[float, float, float]:

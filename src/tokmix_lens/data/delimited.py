@@ -2,8 +2,8 @@
 
 import csv
 import io
+import itertools
 from collections.abc import Callable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,8 +29,10 @@ def read_text(path: Path, encoding: str) -> str:
         ) from error
 
 
-def read_delimited(path: Path, encoding: str, starts: Callable[[list[str]], bool]) -> list[Record]:
-    """The rows from the first one that `starts` accepts, under the separator with which it does.
+def read_delimited(
+    path: Path, encoding: str, starts: Callable[[list[str]], bool]
+) -> tuple[list[Record], list[Record]]:
+    """The rows from the first that `starts` accepts under some separator, and those above it.
 
     If there is none, only the row that looks most like a header is returned, for a message.
     """
@@ -43,17 +45,20 @@ def read_delimited(path: Path, encoding: str, starts: Callable[[list[str]], bool
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     lines, widest = io.StringIO(content).readlines(), Record(1, [])
     filled = ((i, line) for i, line in enumerate(lines) if line.strip(SEPARATORS + " \n"))
-    for place, (start, _) in enumerate(islice(filled, HEADER_WITHIN)):
+    for place, (start, _) in enumerate(itertools.islice(filled, HEADER_WITHIN)):
         for separator in SEPARATORS:
             cells = [
                 cell.strip()
                 for cell in next(csv.reader([lines[start]], delimiter=separator, skipinitialspace=True))
             ]
             if starts(cells):
-                return _read_records(path, lines, separator, start)
+                above = (next(csv.reader([line], delimiter=separator)) for line in lines[:start])
+                return _read_records(path, lines, separator, start), list(
+                    itertools.starmap(Record, enumerate(above, 1))
+                )
             if sum(map(bool, cells)) > len(widest.cells) and (len(widest.cells) < 2 or place == 0):
                 widest = Record(start + 1, [cell for cell in cells if cell])
-    return [widest]
+    return [widest], []
 
 
 def read_headless(path: Path, encoding: str, width: int) -> list[Record]:

@@ -18,6 +18,7 @@ _USUAL_NAMES = {
 }
 _USUAL_PAIRS = (("positive", "negative"), ("chosen", "rejected"))
 _MISSING = ("na", "n/a", "#n/a", "nan", "null")
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 Names = Mapping[str, tuple[str, ...]]
 
 
@@ -75,7 +76,7 @@ def read_labelled(
     required = {role for role, name in given.items() if name}
     if is_labelled(found.header):
         table = _selected(found, names, required)
-        _check_labels(found, table)
+        _check_labels(found, table, next(key for key in map(_key, found.header) if key in names["label"]))
         return table.assign(label=table["label"].map(_stripped))
     if not pairs_in(found.header):
         wanted = " and ".join(f"a {role} column ({' or '.join(names[role])})" for role in ("text", "label"))
@@ -84,7 +85,7 @@ def read_labelled(
             "If there is no header, name every column with columns=."
         )
         raise _no_header(found, f"the columns {listing(pairs)}" if pairs else wanted, remedy)
-    return _paired(found, pairs_in(found.header), names, required, bool(pairs))
+    return _paired(found, pairs_in(found.header), names, required, pairs)
 
 
 def read_columns(path: Path, columns: tuple[str, ...], encoding: str) -> pd.DataFrame:
@@ -150,6 +151,11 @@ def _selected(sheet: Sheet, names: Names, required: set[str]) -> pd.DataFrame:
                 f"but {_where(sheet, odd)} have such as {table[role][odd].iloc[0]!r:.60}. Convert that "
                 "column."
             )
+        if (broken := table[role].map(lambda cell: bool(_HALF_CHARACTER.search(str(cell))))).any():
+            raise ValueError(
+                f"{sheet.name}: {_where(sheet, broken)} hold half a character, as a cut emoji leaves. Remove "
+                "it."
+            )
         if role != "label" and not sheet.exact:
             table[role] = table[role].map(_stripped)
     titles = [_key(sheet.header[place]) for place in places.values()]
@@ -175,7 +181,7 @@ def _column(sheet: Sheet, role: str, names: tuple[str, ...], required: bool) -> 
 
 
 def _paired(
-    sheet: Sheet, found: list[tuple[str, ...]], names: Names, required: set[str], named: bool
+    sheet: Sheet, found: list[tuple[str, ...]], names: Names, required: set[str], named: Sequence[str] | None
 ) -> pd.DataFrame:
     pair = found[0]
     leading = [name for name in sheet.header if _key(name) in names["text"] and _key(name) not in pair]
@@ -186,8 +192,29 @@ def _paired(
         )
     roles = {"first text": pair[:1], "second text": pair[1:], "group": names["group"]}
     table = _selected(sheet, roles | ({"text": names["text"]} if "text" in required else {}), required)
-    sides = []
-    for name, role in zip(pair, roles, strict=False):
+    sides, both = [], table[["first text", "second text"]]
+    if not named and both.apply(pd.to_numeric, errors="coerce").notna().all(axis=None):
+        raise ValueError(
+            f"{sheet.name}: the columns {listing(pair)} hold numbers, not texts. Name the columns with text= "
+            "and label=."
+        )
+    if lost := [row.line for row in sheet.above if sum(bool(cell.strip()) for cell in row.cells) > 1]:
+        warnings.warn(
+            f"{sheet.name}: {sheet.unit}s {listing(lost)} are above the header, and are not read.",
+            stacklevel=3,
+        )
+    rowlike = both.map(
+        lambda text: (
+            [len(cells) for cells in _inner_rows(sheet, text)].count(len(sheet.header))
+            >= max(1, text.count("\n"))
+        )
+    )
+    if (swallowed := rowlike.any(axis=1)).any():
+        warnings.warn(
+            f"{sheet.name}: {_where(sheet, swallowed)} seem to hold further rows. Check the quotes.",
+            stacklevel=3,
+        )
+    for name, role in zip(named or pair, roles, strict=False):
         texts = table[role]
         if "text" in table:
             spaced = table["text"].str.contains(r"\s\Z") | texts.str.contains(r"^\s")
@@ -196,7 +223,13 @@ def _paired(
     return pd.concat(sides).sort_index(kind="stable").reset_index(drop=True)
 
 
-def _check_labels(sheet: Sheet, table: pd.DataFrame) -> None:
+def _inner_rows(sheet: Sheet, text: str) -> list[list[str]]:
+    """The lines of a delimited file's text that have fields of their own."""
+    lines = text.split("\n") if sheet.unit == "line" and not sheet.exact and "\n" in text else []
+    return [cells for line in lines if len(cells := re.split("[,;\t|]", line)) > 1]
+
+
+def _check_labels(sheet: Sheet, table: pd.DataFrame, column: str) -> None:
     written = table["label"].map(repr if len({type(label) for label in table["label"]}) > 1 else str)
     labels, spelt = written.map(_stripped), table["label"].map(lambda label: " ".join(str(label).split()))
     meaning = spelt.str.casefold().str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
@@ -207,16 +240,18 @@ def _check_labels(sheet: Sheet, table: pd.DataFrame) -> None:
             f"decimals (see {_where(sheet, labels == spellings[-1])}). Spell each class one way."
         )
 
-    counts, known = labels.map(labels.value_counts()), set(labels)
-    swallowed = table["text"].map(
-        lambda text: (
-            sheet.unit == "line"
-            and not sheet.exact
-            and any(
-                len(cells := re.split("[,;\t|]", line)) > 1 and {cells[0], cells[-1]} & known
-                for line in text.split("\n")[:-1]
-            )
+    counts, known, place = (
+        labels.map(labels.value_counts()),
+        set(labels),
+        [*map(_key, sheet.header)].index(column),
+    )
+    if lost := [row.line for row in sheet.above if "".join(row.cells[place : place + 1]).strip() in known]:
+        raise ValueError(
+            f"{sheet.name}: {sheet.unit}s {listing(lost)} are above the header, yet have a label. Move the "
+            "header to the top."
         )
+    swallowed = table["text"].map(
+        lambda text: any({*map(str.strip, cells)} & known for cells in _inner_rows(sheet, text))
     )
     for doubtful, doubt in (
         (meaning.isin(_MISSING), "have a label such as NA, read as a class. If it means none, delete them"),

@@ -30,6 +30,8 @@ class Sheet(NamedTuple):
     unit: str
     exact: bool = True
     """Whether space around a text can only be meant, as in JSON and unlike in a spreadsheet."""
+    above: Sequence[Record] = ()
+    """What was passed over as titles."""
 
 
 def sheet_of(
@@ -43,6 +45,8 @@ def sheet_of(
     suffix = path.suffix.lower() if path else ""
     if sheet is not None and suffix not in _EXCEL:
         raise ValueError("sheet= is for a workbook, and this is not one. Drop it.")
+    if path is not None and path.stat() and suffix in (".gz", ".zip", ".bz2", ".xz", ".zst"):
+        raise ValueError(f"{path} is compressed. Unpack it first.")
     if path is None:
         found = _from_object(source)
     elif path.is_dir():
@@ -54,7 +58,8 @@ def sheet_of(
     elif suffix in _EXCEL:
         return _from_workbook(path, is_header, sheet, columns)
     elif columns is None:
-        return _from_records(str(path), read_delimited(path, encoding, is_header), "line")
+        records, above = read_delimited(path, encoding, is_header)
+        return _from_records(str(path), records, "line")._replace(above=above)
     else:
         return _from_records(
             str(path), [Record(0, list(columns)), *read_headless(path, encoding, len(columns))], "line"
@@ -69,11 +74,20 @@ def sheet_of(
 def _from_records(name: str, records: list[Record], unit: str) -> Sheet:
     header, rows = [cell.strip() for cell in records[0].cells], records[1:]
     width = max((i + 1 for i, cell in enumerate(header) if cell), default=0)
-    for line, cells in rows if unit == "line" else ():  # A note beside a workbook's table splits no text.
-        if any(cell.strip() for cell in cells[width:]):
+    for line, cells in rows:
+        beyond = any(cell.strip() for cell in cells[width:])
+        if beyond and (unit == "line" or not records[0].line):
+            remedy = (
+                "Put quotes around a text that holds the separator."
+                if unit == "line"
+                else "Name every column."
+            )
             raise ValueError(
-                f"{name}, line {line}: found {len(cells)} fields, and the header has {width}. Put quotes "
-                "around a text that holds the separator."
+                f"{name}, {unit} {line}: found {len(cells)} fields, and the header has {width}. {remedy}"
+            )
+        if beyond and not any(cell.strip() for cell in cells[:width]):
+            warnings.warn(
+                f"{name}, row {line}: its cells lie beside the table, and are not read.", stacklevel=5
             )
     return Sheet(
         name,
@@ -90,7 +104,6 @@ def _from_workbook(
 ) -> Sheet:
     import python_calamine
 
-    path.stat()
     try:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             grids = {
@@ -112,12 +125,14 @@ def _from_workbook(
             i for i, row in enumerate(rows[:HEADER_WITHIN]) if is_header([c.strip() for c in row.cells])
         ]
         if rows and (starts or columns is not None):
-            tables[name] = rows[starts[0] :] if columns is None else [Record(0, list(columns)), *rows]
+            top = starts[0] if columns is None else 0
+            tables[name] = [*([] if columns is None else [Record(0, list(columns))]), *rows[top:]], rows[:top]
     if len(tables) > 1:
         raise ValueError(
             f"{path} has a table in each of the sheets {listing(tables, 20)}. Choose one with sheet=."
         )
-    return _from_records(str(path), next(iter(tables.values()), first or [Record(1, [])]), "row")
+    records, above = next(iter(tables.values()), (first or [Record(1, [])], []))
+    return _from_records(str(path), records, "row")._replace(above=above)
 
 
 def _from_parquet(path: Path) -> Sheet:
@@ -130,6 +145,10 @@ def _from_parquet(path: Path) -> Sheet:
         raise ValueError(
             f"{path} can't be read as Parquet. Check that it is whole, and of that format."
         ) from error
+    if b"huggingface" in (table.schema.metadata or {}):  # It may hold the names of its classes.
+        import datasets
+
+        return _spelt(_from_object(datasets.Dataset(table))._replace(name=str(path)))
     return _spelt(_from_columns(str(path), table.to_pydict()))
 
 
@@ -158,8 +177,10 @@ def _from_json(path: Path, encoding: str) -> Sheet:
             for value in whole.values()
             if isinstance(value, list) and value and isinstance(value[0], dict)
         ]
-        if {"columns", "data"} <= whole.keys():
-            whole = [dict(zip(whole["columns"], row, strict=True)) for row in whole["data"]]
+        if {"columns", "data"} <= whole.keys() and not lists:
+            whole = [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
+        elif all(key.isdigit() and isinstance(value, dict) for key, value in whole.items()):
+            whole = list(whole.values())
         elif len(lists) > 1:
             raise ValueError(
                 f"{path} holds several tables, under {listing(whole)}. Load it, and pass one of them."

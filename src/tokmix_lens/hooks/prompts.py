@@ -258,6 +258,13 @@ class _Writer:
             "The length of one text, in characters,",
             "Split it into documents.",
         )
+        try:
+            "".join(strings).encode()
+        except UnicodeEncodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end]
+            raise ValueError(
+                f"A text is not valid Unicode at {near!r}. Decode it with its own encoding."
+            ) from error
         return self.tokenizer(strings, add_special_tokens=False, verbose=False)["input_ids"]
 
 

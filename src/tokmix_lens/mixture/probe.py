@@ -15,6 +15,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from tokmix_lens.activations.repeats import Marks
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, check_finite, listing
 from tokmix_lens.core.origin import Origin
@@ -131,8 +132,8 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         self._vectors = vectors
         self.coef_ = (vectors.diff(dim=0) if binary else vectors).numpy()
         self.intercept_ = (bias.diff() if binary else bias).numpy()
-        self.ridge_, self.readability_, marks = mixture.ridge, mixture.readability, _marks(rows)
-        self._marks = marks[marks[:, 0].argsort()]
+        self.ridge_, self.readability_, self.n_rows_ = mixture.ridge, mixture.readability, len(rows)
+        self._marks = Marks(rows, self.origin_)
 
         means = torch.stack([seen[y == c].mean(dim=0) for c in range(len(self.classes_))])
         spread = torch.cat([(head.atoms[part] @ means.T).std(dim=1) for part in mixture.rows.split(4096)])
@@ -154,15 +155,10 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         for stale in ("report_", "sites_", "split_"):  # find_mixture's figures describe its own fit.
             self.__dict__.pop(stale, None)
 
-    def was_fitted_on(self, rows: Float[Tensor, "n d_model"]) -> bool:
-        """Whether most of these rows are among those of the fit."""
-        marks = _marks(rows)
-        near = self._marks[
-            torch.searchsorted(self._marks[:, 0].contiguous(), marks[:, 0].contiguous()).clamp(
-                max=len(self._marks) - 1
-            )
-        ]
-        return bool((near == marks).all(dim=1).float().mean() > 0.5)
+    def was_fitted_on(self, X: Rows) -> np.ndarray:
+        """For each row, whether it was among those of the fit."""
+        check_is_fitted(self)
+        return self._marks.hold(_matrix(X, self.origin_, self.n_features_in_))
 
     def decision_function(self, X: Rows) -> np.ndarray:
         """Logits `[n, classes]`; with two classes, the second's log-odds `[n]`."""
@@ -243,10 +239,6 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
 def contrasts(n_classes: int) -> Float[Tensor, "classes classes"]:
     """Row `c` takes class `c` less the mean of the others."""
     return (n_classes * torch.eye(n_classes, dtype=torch.float64) - 1) / (n_classes - 1)
-
-
-def _marks(rows: Float[Tensor, "n d_model"]) -> Float[Tensor, "n 2"]:
-    return rows[:, [0, -1]].detach().float().cpu()
 
 
 def _compare_captures(fitted: dict[str, Any], given: dict[str, Any]) -> None:

@@ -55,7 +55,7 @@ def bars(table: pd.DataFrame, axis: str, value: str) -> dict[str, Any]:
     }
 
 
-def panels(table: pd.DataFrame, *columns: str, across: int = 2) -> dict[str, Any]:
+def panels(table: pd.DataFrame, *columns: str, across: int = 2, gap: float = 0.08) -> dict[str, Any]:
     """The arguments for a panel for each value of those of these columns that vary."""
     varying = [name for name in columns if name in table and table[name].nunique() > 1]
     if not varying:
@@ -66,7 +66,7 @@ def panels(table: pd.DataFrame, *columns: str, across: int = 2) -> dict[str, Any
         "facet_col": "panel",
         "facet_col_wrap": across,
         "facet_row_spacing": 0.3 / (rows + 0.8),
-        "facet_col_spacing": 0.08,
+        "facet_col_spacing": gap,
     }
 
 

@@ -11,6 +11,7 @@ from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 from tokmix_lens.activations.rows import Activations
+from tokmix_lens.core.spreadsheets import with_index
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.report import plots
 from tokmix_lens.report.html import View, check_page, fragment, write_page
@@ -81,7 +82,9 @@ def _parts(thing: Any) -> tuple[list[Any], pd.DataFrame | None]:
     makers = next((own for columns, own in _PLOTS if columns <= set(thing.columns)), [])
     if "entropy_bits" in set(thing.get("metric", ())):
         makers = [plots.sufficiency]
-    shown = thing[thing["chosen"]] if "chosen" in thing and thing["chosen"].dtype == bool else thing
+    shown = (
+        thing.sort_values("chosen", ascending=False, kind="stable") if makers and "chosen" in thing else thing
+    )
     return [make(thing) for make in makers if len(thing)], shown
 
 
@@ -92,6 +95,6 @@ def _markup(part: View | Figure) -> Markup:
 
 
 def _table(table: pd.DataFrame) -> Markup:
-    table = table.reset_index(drop=not any(table.index.names))
+    table = with_index(table)
     rows = table[:_ROWS_SHOWN].astype(object).to_numpy().tolist()
     return fragment("table", list(table.columns), rows, len(table) - len(rows))

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from plotly.graph_objects import Figure
 
 from tokmix_lens.core.checks import listing
-from tokmix_lens.report.figures import bars, draw, escaped, finished, panels, prepared
+from tokmix_lens.report.figures import COLOURS, bars, draw, escaped, finished, panels, prepared
 
 __all__ = [
     "ablation",
@@ -28,6 +28,16 @@ __all__ = [
     "training",
     "tsne",
 ]
+_METHODS = ["token mixture", "paper's recipe", "linear probe", "difference in means", "random tokens", "MLP"]
+_METHODS += [
+    "non-negative L1",
+    "shuffled labels",
+    "Gaussian head",
+    "rotated head",
+    "text length",
+    "majority class",
+]
+_BY_METHOD = {"color_discrete_map": dict(zip(_METHODS, COLOURS, strict=True))}
 _DASHES = {"mixture": "solid", "baseline": "dash", "control": "dot"}
 
 
@@ -61,6 +71,7 @@ def accuracy_by_layer(table: pd.DataFrame, k: int | None = None) -> Figure:
         y="accuracy",
         color="method",
         hover_data=["low", "high"],
+        **_BY_METHOD,
         **panels(rows, "task"),
     )
     return (
@@ -80,7 +91,7 @@ def accuracy_by_k(table: pd.DataFrame) -> Figure:
     ends = [rows[rows["k"].isna()].assign(k=k) for k in (rows["k"].min(), rows["k"].max())]
     rows = pd.concat([rows.dropna(subset="k"), *ends], ignore_index=True)
     rows.loc[rows["role"] != "mixture", ["low", "high"]] = float("nan")
-    options = bars(rows, "y", "accuracy") | panels(rows, "task")
+    options = _BY_METHOD | bars(rows, "y", "accuracy") | panels(rows, "task")
     figure = draw(
         "line",
         rows,
@@ -110,11 +121,11 @@ def _dashed(figure: Figure, rows: pd.DataFrame) -> Figure:
 def tokens(table: pd.DataFrame, most: int = 20) -> Figure:
     """The leading tokens of a probe's `tokens_`, by importance, or of a direction's `tokens`, by weight."""
     rows = prepared(table, ["token_id", "token", "weight"], "a probe's tokens_ or a direction's tokens")
-    options = panels(rows, "task", "solver", "name")
+    options = panels(rows, "task", "solver", "name", gap=0.16)
     keys = ["panel"] if options else []
     rows = rows.drop_duplicates([*keys, "token_id"])
     rows = (rows.groupby("panel").head(most) if options else rows[:most]).assign(
-        token=lambda t: '"' + t["token"] + '"'
+        token=lambda t: '"' + t["token"].map(str) + '"'
     )
     if "label" in rows:
         rows, options = rows.astype({"label": str}), options | {"color": "label"}
@@ -138,27 +149,29 @@ def knock_out(table: pd.DataFrame) -> Figure:
     )
     labels = {"removed": "tokens removed", "drop": "accuracy lost"}
     figure = draw(
-        "bar",
+        "line",
         rows,
         x="removed",
         y="drop",
         color="label",
-        barmode="group",
+        markers=True,
         labels=labels,
         **bars(rows, "y", "drop"),
         **options,
     )
-    figure.update_traces(marker_color="#adb5bd", selector={"name": "(random tokens)"})
+    figure.update_traces(
+        marker_color="#868e96", line={"color": "#868e96", "dash": "dot"}, selector={"name": "(random tokens)"}
+    )
     return finished(figure, "Knock-out", 250).update_xaxes(type="category").update_yaxes(tickformat=".0%")
 
 
 def stability(table: pd.DataFrame, most: int = 20) -> Figure:
     """How often the probe's leading tokens come back on half of the data, from `stability`."""
     rows = prepared(table, ["token", "label", "in_probe", "frequency"], "stability").astype({"label": str})
-    options = panels(rows, "task", "solver")
+    options = panels(rows, "task", "solver", gap=0.16)
     rows = rows[rows["in_probe"]]
     rows = (rows.groupby("panel").head(most) if options else rows[:most]).assign(
-        token=lambda t: '"' + t["token"] + '"'
+        token=lambda t: '"' + t["token"].map(str) + '"'
     )
     figure = draw(
         "scatter",
@@ -246,6 +259,7 @@ def steering(table: pd.DataFrame, x: str = "kl") -> Figure:
         .assign(effect=0.0, low=0.0, high=0.0, **{x: 0.0})
     )
     rows = pd.concat([start, rows.sort_values(x, key=abs)], ignore_index=True)
+    rows["push"] = rows["sign"].map({1: "toward", -1: "away"})
     labels = {"kl": "KL on neutral text (nats)", "effect": "change in the judge's score"}
     figure = draw(
         "line",
@@ -253,7 +267,7 @@ def steering(table: pd.DataFrame, x: str = "kl") -> Figure:
         x=x,
         y="effect",
         color="method",
-        line_group="sign",
+        line_dash="push",
         markers=True,
         labels=labels,
         hover_data=["alpha", "wrong_way"],
@@ -376,8 +390,9 @@ def training(table: pd.DataFrame) -> Figure:
     groups = dict(zip(("color", "line_group"), keys, strict=False))
     figure = draw("line", rows, x="step", y="value", **groups, **panels(rows, "metric", across=3))
     for axis in {trace.yaxis for trace in figure.data}:
-        if all(min(trace.y) > 0 for trace in figure.data if trace.yaxis == axis):
-            figure.layout[axis.replace("y", "yaxis")].update(type="log", dtick="D2", exponentformat="e")
+        values = [value for trace in figure.data if trace.yaxis == axis for value in trace.y]
+        if 0 < 30 * min(values) < max(values):
+            figure.layout[axis.replace("y", "yaxis")].update(type="log", dtick=1, exponentformat="e")
     return finished(figure, "Training, on held-out rows", 280, apart="y")
 
 

@@ -76,7 +76,7 @@ def _direction(direction: Direction) -> Any:
 def _dictionary(dictionary: Dictionary) -> Any:
     facts = {
         "Codes": f"{dictionary.n_codes:,}, {'sparse' if dictionary.sparse else 'dense'}, in a stream of "
-        "width {dictionary.d_model:,}"
+        f"width {dictionary.d_model:,}"
     }
     if (config := getattr(dictionary, "config", None)) is not None:
         facts["Variant"] = config.describe()

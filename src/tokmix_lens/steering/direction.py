@@ -130,7 +130,9 @@ class Direction(nn.Module):
     def at(self, site: Site) -> "Direction":
         """The same vector at another block of the same model."""
         site, origin = self.place_at(site)
-        return Direction(self.vector, site, origin=origin, name=self.name, tokens=self.tokens)
+        moved = Direction(self.vector, site, origin=origin, name=self.name, tokens=self.tokens)
+        moved.explained, moved.chance = self.explained, self.chance
+        return moved
 
     def place_at(self, site: Site) -> tuple[Site, Origin | None]:
         """A site's one spelling, and this direction's origin once it is moved there."""

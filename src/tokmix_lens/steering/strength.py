@@ -131,7 +131,7 @@ def sweep_strengths(
         raise ValueError("alphas is empty. Give at least one strength, such as alphas=[0, 4].")
     each = torch.tensor(strengths, dtype=torch.float64).repeat_interleave(len(starts))
     hooks = [*options.pop("hooks", ()), *steering_hooks(direction, each, units)]
-    endings = generate(model, prompts, hooks=hooks, copies=len(strengths), **options)
+    endings = generate(model, starts, hooks=hooks, copies=len(strengths), **options)
     rows = [
         (p, alpha, endings[j * len(starts) + i])
         for i, p in enumerate(starts)

@@ -70,8 +70,9 @@ def brain_alignment(
         A row for each `subject` (and their `"mean"`), `region`, `k`, `site`, `metric` and choice of `words`:
         `"all"` is the paper's, and with `"held out"` each word is scored by a probe that never saw it. Beside
         the `value` are the mean `null` with the voxels' words shuffled, the `excess` over it and its `p`; and
-        the mean for a `made_up` score that follows the rating as closely, with `p_made_up`. `accuracy` and
-        `rating_r` describe the probe, and `chosen` marks each K's site of best held-out accuracy.
+        for held-out words the mean for a `made_up` score that follows the rating as closely, with
+        `p_made_up`. `accuracy` and `rating_r` describe the probe, and `chosen` marks each K's site of best
+        held-out accuracy.
     """
     if not isinstance(brain, Brain):
         raise TypeError(f"brain must be a Brain, but is a {type(brain).__name__}. Use read_brain or Brain.")
@@ -105,6 +106,8 @@ def brain_alignment(
     probes = pd.concat([probes.assign(words=words) for words in ("all", "held out")], ignore_index=True)
     table = score_alignment(brain, rating, scores, level, draws, seed, progress)
     table = table.join(probes.assign(rating_r=rating @ scores), on="score").drop(columns="score")
+    # A probe that has seen the words knows their classes, which a made-up score does not.
+    table.loc[table["words"] == "all", ["made_up", "p_made_up"]] = np.nan
     first = ["subject", "region", "k", "site", "words", "metric"]
     return table[[*first, *table.columns.drop(first)]]
 

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import clone
 from tqdm.auto import tqdm
 
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.statistics import p_value
-from tokmix_lens.data.labels import as_column, number_labels
+from tokmix_lens.data.labels import number_labels
 from tokmix_lens.data.splits import shuffled_labels
 from tokmix_lens.evals.nearest import Space
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.steering.direction import Direction
+from tokmix_lens.studies.token_checks import refitted, row_units
 
 
 @torch.no_grad()
@@ -72,18 +72,17 @@ def feature_alignment(
                 f"These labels are {classes.tolist()}, and the probe's {source.classes_.tolist()}. Pass its "
                 "own."
             )
-        if len(split := getattr(source, "split_", ())) == len(acts):  # find_mixture left the test rows out.
-            used = np.asarray(split) != "test"
-        else:
-            used = np.ones(len(acts), bool)
-        units = (
-            np.arange(len(acts)) if groups is None else as_column(groups, len(acts), "groups").factorize()[0]
-        )
+        if (used := source.was_fitted_on(acts)).sum() < 0.9 * source.n_rows_:
+            raise ValueError(
+                f"The probe was fitted on {source.n_rows_} rows, and acts holds {used.sum()} of them. Pass "
+                "them all."
+            )
+        units = row_units(source, acts, groups)
         random, rows, refits = np.random.default_rng(seed), acts[used], []
         for _ in tqdm(
             range(_enough("shuffles", shuffles)), desc="shuffles", delay=1, leave=False, disable=not progress
         ):
-            refit = clone(source).fit(rows, shuffled_labels(codes[used], units[used], random))
+            refit = refitted(source, rows, shuffled_labels(codes[used], units[used], random), random)
             refits.append(torch.stack([direction.vector for direction in _directions(refit, dictionary)]))
         nulls["shuffled labels"] = [space.best(vectors) for vectors in torch.stack(refits, dim=1)]
     if null is not None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
@@ -31,7 +32,7 @@ from tokmix_lens.studies.brain import brain_alignment
 from tokmix_lens.studies.feature_alignment import feature_alignment
 from tokmix_lens.studies.sweep import PAPER_KS, block_sites, sweep, token_budgets
 from tokmix_lens.studies.sweep_methods import MIXTURE, RECIPE
-from tokmix_lens.studies.token_checks import knock_out, stability, token_overlap
+from tokmix_lens.studies.token_checks import knock_out, refitted, stability, token_overlap
 from tokmix_lens.studies.workspace import Workspace, digest, opened
 
 SOLVERS = {"forward": MIXTURE, "paper": RECIPE}
@@ -142,7 +143,13 @@ def reproduce_token_mixture(
                         k=probe.k,
                         site=extra[0] if table == "alignment" else probe.site_,
                     )
-                probes[solver][name] = probe
+                train, random = (
+                    (data["part"] == "train").to_numpy(),
+                    np.random.default_rng([seed, len(probes[solver])]),
+                )
+                probes[solver][name] = refitted(
+                    probe, acts[best["site"]][train], data["label"][train], random
+                )
         for solver in SOLVERS:
             if len(tables) > 1:
                 keep("overlap", token_overlap(probes[solver]), solver=solver)

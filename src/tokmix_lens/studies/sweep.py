@@ -1,6 +1,7 @@
 """Accuracy over layers and token budgets, beside baselines and controls."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +14,7 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from tokmix_lens.activations.rows import Activations
+from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.statistics import grouped_ratio, share_interval
@@ -109,6 +110,9 @@ def sweep(
     if given and (absent := [site for site in tried if site not in given]):
         raise ValueError(f"acts lacks sites {listing(absent)}. Capture them, or leave out sites=.")
 
+    if given:
+        _check_texts(model, items, given[tried[0]], np.flatnonzero(parts == "train"))
+
     reading = {name: repr(value) for name, value in options.items() if name != "batch_tokens"}
     if given:
         reading = given[tried[0]].tokenisation | given[tried[0]].origin.data
@@ -125,10 +129,11 @@ def sweep(
         )
         jobs = [job for method in methods for job in _jobs(method, solver, tried, budgets, head, width)]
         tables, done = [], {}
+        marks = {site: digest(captured[site][:64].tensor.numpy()) for site in tried}
         for job in tqdm(jobs, desc="sweep", unit="fit", delay=1, leave=False, disable=not progress):
             method, *how = job
             # Past d_model the mixture is the recipe, so the two share those fits.
-            mark = digest([how, version("tokmix-lens")])[:12]
+            mark = digest([how, version("tokmix-lens"), [marks.get(site) for site in how[1]]])[:12]
             key = f"{MIXTURE if method == RECIPE else method} {how[0]} {mark}"
             compute: Callable[[], pd.DataFrame] = partial(_run, fitter, job)
             if key not in done:
@@ -173,6 +178,24 @@ def _checked(acts: Any, head: Unembedding, n: int, options: dict[str, Any]) -> d
             )
         check_head(head, each.origin)
     return {each.site: each for each in listed}
+
+
+def _check_texts(model: Any, items: list[Any], acts: Activations, rows: np.ndarray) -> None:
+    """Capture a few texts again. Rows that were made under hooks can't be checked in this way."""
+    if acts.origin.data.get("hooks"):
+        return
+    rows = rows[:: max(1, len(rows) // 4)]
+    reading = {name: acts.tokenisation[name] for name in ("pool", "chat", "bos", "max_length")}
+    with warnings.catch_warnings(action="ignore"):  # That a text is cut has been said.
+        again = capture(model, [items[i] for i in rows], acts.site, progress=False, **reading)
+    found, wanted = (
+        acts.origin.as_seen(read_rows(each, acts.origin, acts.shape[1], "acts"))
+        for each in (acts[rows], again)
+    )
+    if (found - wanted).norm() > 0.5 * (wanted - wanted.mean(dim=0)).norm() + 1e-3 * wanted.norm():
+        raise ValueError(
+            "acts are not those of these texts in this order. Capture them again, or leave out acts=."
+        )
 
 
 def _length(item: Any) -> int:

@@ -86,6 +86,10 @@ class Fitter:
             x = torch.stack([length, (length - length.mean()).square()], dim=1)
         else:
             x = self.head.view(self.acts[site].tensor.to(self.head.atoms), self.acts[site].origin)
+            if (x.amax(dim=0) - x.amin(dim=0)).max() <= 1e-5 * x[0].abs().max():
+                raise ValueError(
+                    f"At site {site!r} every row is the same. Leave it out of sites=, or use pool='mean'."
+                )
         y = torch.tensor(codes, device=x.device)
         return [Labelled(x[self.parts == part], y[self.parts == part]) for part in PARTS]
 

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import hypergeom
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
+from tokmix_lens.activations.repeats import Marks
 from tokmix_lens.activations.rows import read_rows
 from tokmix_lens.core.checks import check_count, listing
 from tokmix_lens.core.statistics import grouped_ratio, p_value, share_interval
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.data.labels import as_column, number_labels
-from tokmix_lens.data.splits import draw_units
+from tokmix_lens.data.splits import draw_units, units_of
 from tokmix_lens.mixture.probe import Rows, TokenMixtureProbe
 
 _MOST_TOKENS = 10_000
@@ -39,8 +39,7 @@ def knock_out(
 
     Args:
         probe: A fitted probe. It is not refitted.
-        acts: Rows that it was not fitted on. After `find_mixture`, those of all its texts: the test rows are
-            then picked.
+        acts: Any rows. Those that it was fitted on are left out, and `n_test` counts the rest.
         labels: Their labels.
         counts: How many tokens to remove. A count above a class's own tokens, or of all tokens, is passed
             over.
@@ -69,14 +68,11 @@ def knock_out(
             f"{(truth < 0).sum()} labels are not among the probe's classes, "
             f"{listing(probe.classes_.tolist())}."
         )
-    units = _units(groups, len(rows))
-    if len(split := getattr(probe, "split_", ())) == len(rows):
-        held = np.asarray(split) == "test"
-        rows, truth, units = rows[held], truth[held], units[held]
-    if probe.was_fitted_on(rows):
+    if not (held := ~probe.was_fitted_on(rows)).any():
         raise ValueError(
             "The probe was fitted on these rows, so their accuracy would mislead. Pass held-out ones."
         )
+    rows, truth, units = rows[held], truth[held], row_units(probe, rows, groups)[held]
 
     atoms = as_head(probe.head).atoms_at(probe.token_ids_, probe.origin_)
     scores = ((rows - torch.from_numpy(probe.mean_) * keep_mean) @ atoms.T).numpy()
@@ -130,8 +126,8 @@ def knock_out(
 def token_overlap(probes: Mapping[str, TokenMixtureProbe]) -> pd.DataFrame:
     """For each pair of probes on one model: the `shared` tokens and their `jaccard` index.
 
-    `chance` is the index for lists of those sizes drawn at random, and `p` the probability that they share as
-    many. Chance is near zero, so little overlap shows nothing unless `stability` is high.
+    `chance` is the index for lists of those sizes drawn at random. It is near zero, so little overlap shows
+    nothing unless `stability` is high; and a solver favours some tokens for any task.
     """
     if not isinstance(probes, Mapping) or len(probes) < 2:
         raise ValueError("Overlap needs two or more probes by name, such as {'sentiment': a, 'language': b}.")
@@ -144,14 +140,19 @@ def token_overlap(probes: Mapping[str, TokenMixtureProbe]) -> pd.DataFrame:
             raise ValueError(
                 f"{first!r} and {second!r} have different vocabularies. Compare probes of one model."
             )
+        if a.solver == b.solver == "paper" and a.seed == b.seed:
+            raise ValueError(
+                f"{first!r} and {second!r} follow the paper's recipe from the same start, which alone makes "
+                "them share tokens. Give each a seed of its own."
+            )
         shared = (
             a.tokens_[a.tokens_["token_id"].isin(b.token_ids_)].drop_duplicates("token_id")["token"].tolist()
         )
-        law, total = hypergeom(heads[0].shape[0], a.n_tokens_, b.n_tokens_), a.n_tokens_ + b.n_tokens_
+        total = a.n_tokens_ + b.n_tokens_
         expected = a.n_tokens_ * b.n_tokens_ / heads[0].shape[0]
         jaccard, chance = (n / (total - n) for n in (len(shared), expected))
-        records.append((first, second, len(shared), jaccard, chance, law.sf(len(shared) - 1), shared))
-    return pd.DataFrame(records, columns=["first", "second", "shared", "jaccard", "chance", "p", "tokens"])
+        records.append((first, second, len(shared), jaccard, chance, shared))
+    return pd.DataFrame(records, columns=["first", "second", "shared", "jaccard", "chance", "tokens"])
 
 
 def stability(
@@ -166,7 +167,7 @@ def stability(
 ) -> pd.DataFrame:
     """How often each token comes back when the probe is refitted on half of the rows.
 
-    Each of `draws` splits gives two disjoint halves, with groups whole.
+    Each of `draws` splits gives two disjoint halves, with groups and repeats whole.
 
     Returns:
         A row for each token that any fit chose, and the `label` that it favours: whether it is `in_probe`,
@@ -174,9 +175,8 @@ def stability(
         halves chose it. The sum of `both` is the number of tokens that fits on separate data share.
     """
     check_is_fitted(probe)
-    read_rows(acts[:1], probe.origin_, probe.n_features_in_, "These activations")
     classes, codes = number_labels(labels, len(acts))
-    units, random = _units(groups, len(acts)), np.random.default_rng(seed)
+    units, random = row_units(probe, acts, groups), np.random.default_rng(seed)
     if (fewest := pd.Series(units).groupby(codes).nunique().min()) < 4:
         raise ValueError(
             f"Each class needs at least 4 rows or groups to be halved, but one has {fewest}. Add texts."
@@ -187,7 +187,9 @@ def stability(
         range(check_count("draws", draws)), desc="stability", delay=1, leave=False, disable=not progress
     ):
         half = draw_units(units, codes, 0.5, random)
-        one, other = (_favoured(clone(probe).fit(acts[rows], classes[codes[rows]])) for rows in (half, ~half))
+        one, other = (
+            _favoured(refitted(probe, acts[rows], classes[codes[rows]], random)) for rows in (half, ~half)
+        )
         times.update([*one, *other])
         both.update(set(one) & set(other))
     own = _favoured(probe)
@@ -207,5 +209,14 @@ def _favoured(probe: TokenMixtureProbe) -> list[tuple[Any, ...]]:
     return list(zip(best["token_id"], best["token"], best["label"], strict=True))
 
 
-def _units(groups: Any, n: int) -> np.ndarray:
-    return np.arange(n) if groups is None else as_column(groups, n, "groups").factorize()[0]
+def row_units(probe: TokenMixtureProbe, acts: Rows, groups: Any) -> np.ndarray:
+    """Number the rows so that a group, and repeats of a row, share one."""
+    rows = read_rows(acts, probe.origin_, probe.n_features_in_, "These activations")
+    return units_of(Marks(rows, probe.origin_).numbers().tolist(), groups)
+
+
+def refitted(
+    probe: TokenMixtureProbe, acts: Rows, labels: Any, random: np.random.Generator
+) -> TokenMixtureProbe:
+    """From a new start. On few rows, the paper's recipe keeps many tokens that its start favoured."""
+    return clone(probe).set_params(seed=int(random.integers(2**31))).fit(acts, labels)
