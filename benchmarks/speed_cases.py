@@ -224,16 +224,14 @@ def dictionaries():
         to=FOLDER / "pythia",
         **QUIET,
     )
-    config, kept = tml.ConCAConfig(steps=500), []
+    config, kept = tml.ConCAConfig(steps=1000), []
     step = conca_step.ours(store[:4096].tensor, 4096)
     yield Case(
         "`train_conca`, from disk",
-        "500 default steps",
+        "1,000 default steps",
         lambda: kept.append(tml.train_conca(store, config, **QUIET)),
         "its bare steps",
-        lambda: [step() for _ in range(50)],
-        None,
-        10,
+        lambda: [step() for _ in range(100)], None, 10,
     )
     for n in (1000, 10000):
         yield Case(

@@ -88,3 +88,11 @@ def test_what_cannot_be_compared_is_refused(plain):
             tml.compare(given, plain, TEXTS, **options)
     with tml.hooked(plain, conca.steer(1)), pytest.raises(ValueError, match="clear_hooks"):
         tml.compare({"a": conca}, plain, TEXTS)
+
+
+def test_rounding_gets_no_verdict(plain):
+    exact = tiny.trained(tiny.token_rows(), tml.ConCAConfig(width=64, steps=5, batch_size=128))
+    table = tml.compare({"exact": exact}, plain, TEXTS, only=["reconstruction", "fidelity"]).query(
+        "dictionary == 'exact'"
+    )
+    assert set(table.verdict) == {"exact, as any complete basis is", ""}

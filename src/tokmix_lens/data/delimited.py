@@ -101,7 +101,7 @@ def _read_records(
         line = start + 1
         try:
             for cells in reader:
-                if any(cell.strip() for cell in cells):
+                if "".join(cells).strip():
                     yield Record(line, cells)
                 line = start + reader.line_num + 1
         except csv.Error as error:

@@ -30,6 +30,8 @@ _METRICS = {
     "ce_increase": ("nats", -1),
     "ce_recovered": ("share of the loss from zeroing", 1),
 }
+_OF_RECONSTRUCTION = [name for name in _METRICS if not name.startswith(("mpc", "rank"))]
+_ROUNDING = {"fvu": 1e-8, "kl": 1e-6}  # Below these, a verdict would only rank rounding errors.
 BEATS = "beats every control"
 _COLUMNS = ["control", "margin", "margin_low", "margin_high", "verdict"]
 
@@ -69,6 +71,13 @@ def _against(
     better, own = _METRICS.get(metric, ("AUC", 1))[1], groups[name, metric]
     if not controls or not better:
         return "", np.nan, np.nan, np.nan, "" if controls is not None else "control"
+    errors = [groups[name, each] for each in _ROUNDING if (name, each) in groups]
+    if (
+        metric in _OF_RECONSTRUCTION
+        and errors
+        and errors[0]["total"].sum() < _ROUNDING[errors[0]["metric"].iloc[0]] * errors[0]["weight"].sum()
+    ):
+        return "", np.nan, np.nan, np.nan, "exact, as any complete basis is"
     margins = {}
     for control in controls:
         lead = better * (own["total"] - groups[control, metric]["total"].loc[own.index])
