@@ -231,7 +231,9 @@ def dictionaries():
         "1,000 default steps",
         lambda: kept.append(tml.train_conca(store, config, **QUIET)),
         "its bare steps",
-        lambda: [step() for _ in range(100)], None, 10,
+        lambda: [step() for _ in range(100)],
+        None,
+        10,
     )
     for n in (1000, 10000):
         yield Case(

@@ -117,5 +117,5 @@ def test_a_few_tokens_keep_a_dense_probes_accuracy(name, data, site):
     model = load(name, "transformers")
     fit, test = fit_and_test_rows(model, data, site)
     head, dense = tml.unembedding(model), dense_accuracy(fit, test)
-    for k, share in ((10, 0.96), (100, 0.98)):
-        assert tml.TokenMixtureProbe(head, k).fit(*fit).score(*test) >= share * dense
+    for k, readable, share in ((10, False, 0.96), (100, False, 0.98), (10, True, 0.94), (100, True, 0.96)):
+        assert tml.TokenMixtureProbe(head, k, readable=readable).fit(*fit).score(*test) >= share * dense

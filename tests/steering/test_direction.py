@@ -168,7 +168,7 @@ def test_a_plain_vector_takes_its_unit_from_the_model_that_it_meets(plain):
         plain.add_hook(tml.Direction(torch.ones(5), site=1).steer(4))
 
 
-@pytest.mark.parametrize("alpha", [float("nan"), "4", None, torch.ones(2)])
+@pytest.mark.parametrize("alpha", [float("nan"), "4", None, torch.ones(2, 2)])
 def test_a_bad_alpha_is_refused(alpha):
     with pytest.raises(ValueError, match="alpha must be one finite number"):
         tml.Direction(torch.ones(4), site=0).steer(alpha)

@@ -186,7 +186,9 @@ class _Job:
         conca, config, held_out = self.run.dictionary(), self.run.config, self.feed.held_out
         metrics = self._checked_error(conca)
         ours, cost = config.objective == "posterior", 0.0
-        if ours:  # Its steps are so short that the codes of every held-out row would cost a fifth of the time.
+        if (
+            ours
+        ):  # Its steps are so short that the codes of every held-out row would cost a fifth of the time.
             held_out = held_out[:: max(1, len(held_out) // 1024)]
         batches = batches_for(conca, held_out, max(64, 2**23 // config.width))
         for z in map(conca.encode_rows, batches):

@@ -135,7 +135,7 @@ def _subject(
             simplify_cells=True,
             variable_names=("examples", "keyConcept", "labelsConcept", "labelsConcreteness", "meta"),
         )
-    except (MatReadError, ValueError, NotImplementedError, OSError) as error:
+    except (MatReadError, ValueError, IndexError, NotImplementedError, OSError) as error:
         raise ValueError(
             f"{path} can't be read as a MATLAB file of version 7.2 or earlier: {error}"
         ) from error
