@@ -1,8 +1,7 @@
 """Choose tokens by forward selection with swaps.
 
 Tokens are ranked by what they add to a ridge regression of the class indicators, less a charge for being
-hard to read. That needs only a
-`[d_model, d_model]` metric and a `[d_model, classes]` target, never the rows.
+hard to read. That needs only a `[d_model, d_model]` metric and a `[d_model, classes]` target, never the rows.
 The whole vocabulary is read a few times, to screen for candidates; exact gains are kept for those alone.
 """
 
@@ -21,6 +20,7 @@ _SCREENS = {0, 2, 4, 7, *(round(10 ** (1 + step / 5)) for step in range(20))}
 _CORE = 10  # So many tokens are chosen with exchanges. Later ones are only added.
 _PRICES = (0.15, 0.04)  # What an unreadable token must add, as a share of what is explained for each class.
 _KEPT = 0.85  # A price is too high if it keeps less of what tokens that are chosen freely explain.
+_FADING = 0.3  # Past the first ten, the price falls with this power of the size.
 _CANDIDATES_PER_SCREEN = 256
 _SWAPS_IN_A_ROW = 20
 _MOVES_TRIED = 48
@@ -86,7 +86,7 @@ def select_tokens(
         pool.restart(found[_CORE], price := price_at(_CORE))
         screen()
         for size in range(_CORE + 1, min(max(ks), *atoms.shape) + 1):
-            pool.price = price * (_CORE / size) ** 0.3
+            pool.price = price * (_CORE / size) ** _FADING
             if not pool.add():
                 screen()
                 if not pool.add():

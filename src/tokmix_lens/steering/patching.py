@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.core.checks import check_choice, check_count, check_memory, is_integer, listing
+from tokmix_lens.core.checks import check_count, check_memory, listing
 from tokmix_lens.core.site import Site, depth, parse_site
 from tokmix_lens.core.statistics import grouped_ratio
 from tokmix_lens.hooks.attach import host_of
@@ -27,16 +27,7 @@ from tokmix_lens.hooks.resume import Resumer
 from tokmix_lens.hooks.slots import bind, check_unhooked
 from tokmix_lens.steering.dictionary import Codes, Dictionary
 from tokmix_lens.steering.direction import Direction
-
-Rows = list[list[int]]
-
-
-class _Run(NamedTuple):
-    """One patched run: a pair, and the positions of its corrupted prompt that are patched."""
-
-    column: Any
-    pair: int
-    positions: list[int]
+from tokmix_lens.steering.prompt_pairs import Rows, Run, answer_ids, from_first_difference, matches, runs_for
 
 
 def activation_patching(
@@ -86,10 +77,10 @@ def activation_patching(
     good, bad = (
         encode(host, texts, chat=chat, bos=bos, max_length=None).rows for texts in (clean, corrupted)
     )
-    matched = _matches(good, bad, align)
-    wanted, tools = _answer_ids(host, answers, len(bad)), _tools(host, along, codes, sites)
+    matched = matches(good, bad, align)
+    wanted, tools = answer_ids(host, answers, len(bad)), _tools(host, along, codes, sites)
     from_end = align != "start" and len({len(row) for row in good + bad}) > 1
-    runs = _runs(positions, matched, [len(row) for row in bad], from_end)
+    runs = runs_for(positions, matched, [len(row) for row in bad], from_end)
     size = 4 * host.d_model * len(tools) * sum(map(len, good + bad))
     check_memory(size, "Keeping these prompts' activations", "Use fewer pairs or sites.")
 
@@ -102,9 +93,7 @@ def activation_patching(
                 "there is nothing to recover. Check the answers, and that the corruption changes them."
             )
         # Up to their first different token two runs are the same, and a patch changes nothing.
-        differs = [
-            _from_first_difference(g, b, match) for g, b, match in zip(good, bad, matched, strict=True)
-        ]
+        differs = [from_first_difference(g, b, match) for g, b, match in zip(good, bad, matched, strict=True)]
         resumer, records = Resumer(host), []
         pairs, units = (
             np.array([run.pair for run in runs]),
@@ -139,80 +128,6 @@ def activation_patching(
                 )
     columns = ["site", "position", "token", "recovered", "low", "high", "patched", "clean", "corrupted", "n"]
     return pd.DataFrame(records, columns=columns)
-
-
-def _matches(good: Rows, bad: Rows, align: str | None) -> list[dict[int, int]]:
-    """For each pair, the clean position that each corrupted one is patched from."""
-    if align is not None:
-        check_choice("align", align, ("start", "end"))
-    if len(good) != len(bad):
-        raise ValueError(
-            f"There are {len(good)} clean prompts and {len(bad)} corrupted ones. Give them in pairs."
-        )
-    matched = []
-    for i, (g, b) in enumerate(zip(good, bad, strict=True)):
-        if len(g) != len(b) and align is None:
-            raise ValueError(
-                f"Pair {i} has {len(g)} clean tokens and {len(b)} corrupted ones, so their positions don't "
-                "match. Reword it (tokenize shows the tokens), or match them with align='end' or "
-                "align='start'."
-            )
-        shift = len(g) - len(b) if align == "end" else 0
-        # The first position is unlike any other, so it is matched only with itself.
-        matched.append(
-            {p: p + shift for p in range(len(b)) if 0 <= p + shift < len(g) and (p == 0) == (p + shift == 0)}
-        )
-    return matched
-
-
-def _from_first_difference(good: list[int], bad: list[int], match: dict[int, int]) -> dict[int, int]:
-    same = next(
-        (i for i, (g, b) in enumerate(zip(good, bad, strict=False)) if g != b), min(len(good), len(bad))
-    )
-    return {p: q for p, q in match.items() if p != q or p >= same}
-
-
-def _runs(positions: Any, matched: list[dict[int, int]], lengths: list[int], from_end: bool) -> list[_Run]:
-    if isinstance(positions, str):
-        check_choice("positions", positions, ("each", "all", "last"))
-        if positions == "all":
-            return [_Run("all", pair, list(match)) for pair, match in enumerate(matched)]
-        if positions == "each":
-            return [
-                _Run(p - from_end * lengths[pair], pair, [p])
-                for pair, match in enumerate(matched)
-                for p in match
-            ]
-    picks = [-1] if isinstance(positions, str) else list(dict.fromkeys(np.atleast_1d(positions).tolist()))
-    if not picks or not all(map(is_integer, picks)):
-        raise ValueError(f"positions must be 'each', 'all', 'last' or token indices, but is {positions!r}.")
-    runs = [_Run(p, pair, [p + n * (p < 0)]) for p in picks for pair, n in enumerate(lengths)]
-    if absent := [run for run in runs if run.positions[0] not in matched[run.pair]]:
-        raise ValueError(
-            f"Pair {absent[0].pair} has no position {absent[0].column} in both prompts. Check positions= and "
-            "align=."
-        )
-    return runs
-
-
-def _answer_ids(host: Host, answers: Any, n: int) -> Int[Tensor, "n 2"]:
-    table = np.atleast_2d(np.array(answers.tolist() if hasattr(answers, "tolist") else answers, dtype=object))
-    if table.shape not in ((1, 2), (n, 2)):
-        raise ValueError(
-            f"answers must be one (right, wrong) pair or {n} of them, but has shape {table.shape}."
-        )
-    ids = []
-    for answer in table.ravel():
-        text = isinstance(answer, str) and host.tokenizer is not None
-        found = host.tokenizer(answer, add_special_tokens=False)["input_ids"] if text else [answer]
-        if len(found) != 1 or not is_integer(found[0]) or not 0 <= found[0] < host.n_vocab:
-            pieces = f", which is {listing(host.vocabulary.table(found)['token'])}" if text else ""
-            raise ValueError(
-                f"Each answer must be one token, but one is {answer!r}{pieces}. Mind the leading space, or "
-                "give an id."
-            )
-        ids.append(found[0])
-    return torch.tensor(ids).view(-1, 2).expand(n, 2)
 
 
 def _tools(host: Host, along: Any, codes: Any, sites: Iterable[Site] | None) -> dict[Site, Any]:
@@ -305,7 +220,7 @@ def _donors(
 
 
 def _patched_stream(
-    runs: list[_Run], streams: list[Tensor], donors: list[Tensor]
+    runs: list[Run], streams: list[Tensor], donors: list[Tensor]
 ) -> Float[Tensor, "batch pos d_model"]:
     stream = torch.nn.utils.rnn.pad_sequence([streams[run.pair] for run in runs], batch_first=True)
     for row, run in zip(stream, runs, strict=True):
