@@ -16,6 +16,7 @@ from paper_recipe import fit_dense_recipe
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.mixture.baselines import Labelled, difference_in_means
 from tokmix_lens.mixture.logistic import Logistic, fit_weights
+from tokmix_lens.mixture.readability import readability
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import select_tokens
 from tokmix_lens.mixture.solver import solve
@@ -151,6 +152,26 @@ def test_a_family_of_true_tokens_is_preferred_to_lucky_ones():
     probes = [tml.TokenMixtureProbe(atoms, readable=r).fit(x[:400], y[:400]) for r in (True, False)]
     assert (probes[0].token_ids_ < 30).sum() >= 8 > 5 >= (probes[1].token_ids_ < 30).sum()
     assert probes[0].score(x[400:], y[400:]) >= probes[1].score(x[400:], y[400:])
+
+
+def test_the_class_with_the_fainter_tokens_is_named_too(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    concept, atoms = torch.randn(128, generator=generator), torch.randn(5000, 128, generator=generator)
+    atoms[:30] += 0.6 * concept
+    atoms[30:60] -= 0.35 * concept
+    x = torch.randn(600, 128, generator=generator)
+    y = (x @ concept + 15 * torch.randn(600, generator=generator) > 0).long()
+
+    def named():
+        return set(solve(x, y, as_head(atoms), [10], None)[0].weights.argmax(dim=1).tolist())
+
+    def without_leaders(*arguments):
+        found = readability(*arguments)
+        return found._replace(leaders=found.leaders[:0])
+
+    assert named() == {0, 1}
+    monkeypatch.setattr("tokmix_lens.mixture.solver.readability", without_leaders)
+    assert named() == {1}
 
 
 @pytest.mark.parametrize("classes", [2, 3])

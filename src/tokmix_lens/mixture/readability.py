@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -28,7 +28,9 @@ class Readability(NamedTuple):
 
     scores: Float[Tensor, "vocab"]
     costs: Float[Tensor, "vocab"]
-    """From 0 for a class's best token to 1."""
+    """From 0 for the best token to 1."""
+    leaders: Int[Tensor, "classes"]
+    """The row of each class's best token."""
 
 
 class _Prepared(NamedTuple):
@@ -57,7 +59,7 @@ def readability(
     directions = normalize(torch.cholesky_solve(target, torch.linalg.cholesky(metric)).T, dim=1).contiguous()
     count = min(len(atoms), max(_FEWEST_FOR_A_CLASS, _CANDIDATES // len(directions)))
     cosines, rows = ((atoms @ directions.T).T * weights).relu_().topk(count)
-    scores, shares = torch.zeros_like(weights), torch.zeros_like(weights)
+    scores, shares, leaders = torch.zeros_like(weights), torch.zeros_like(weights), []
     for own, some in zip(cosines, rows, strict=True):
         units = normalize(product(atoms[some], whitening), dim=1)
         support = ((units @ units.T).fill_diagonal_(0) * own).topk(min(_NEIGHBOURS, count)).values.mean(dim=1)
@@ -66,7 +68,8 @@ def readability(
         # Of two classes, one's token serves both. With more, each needs its own, however plain another's are.
         best = found.max() if len(directions) > 2 else 1
         shares[some] = shares[some].maximum(found / (best + 1e-30))
-    return Readability(scores, 1 - shares / (shares.max() + 1e-30))
+        leaders.append(some[found.argmax()])
+    return Readability(scores, 1 - shares / (shares.max() + 1e-30), torch.stack(leaders))
 
 
 def _prepare(head: Unembedding) -> _Prepared:

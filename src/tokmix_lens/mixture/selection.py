@@ -17,7 +17,7 @@ from tokmix_lens.core.kernels import product
 
 # The sizes at which the vocabulary is screened. They don't depend on k, so one run gives every k.
 _SCREENS = {0, 2, 4, 7, *(round(10 ** (1 + step / 5)) for step in range(20))}
-_CORE = 10  # So many tokens are chosen with exchanges. Later ones are only added.
+CORE = 10  # So many tokens are chosen with exchanges. Later ones are only added.
 _PRICES = (0.15, 0.04)  # What an unreadable token must add, as a share of what is explained for each class.
 _KEPT = 0.85  # A price is too high if it keeps less of what tokens that are chosen freely explain.
 _FADING = 0.3  # Past the first ten, the price falls with this power of the size.
@@ -61,7 +61,7 @@ def select_tokens(
         """The tokens at each size, and what they explain."""
         pool.restart([], price)
         path = []
-        for size in range(_CORE + 1):
+        for size in range(CORE + 1):
             if size:
                 pool.add()
             if size in _SCREENS and not price:
@@ -81,19 +81,19 @@ def select_tokens(
             0.0,
         )
 
-    found = {size: core(price_at(size))[size][0] for size in {min(k, _CORE) for k in ks}}
-    if max(ks) > _CORE:
-        pool.restart(found[_CORE], price := price_at(_CORE))
+    found = {size: core(price_at(size))[size][0] for size in {min(k, CORE) for k in ks}}
+    if max(ks) > CORE:
+        pool.restart(found[CORE], price := price_at(CORE))
         screen()
-        for size in range(_CORE + 1, min(max(ks), *atoms.shape) + 1):
-            pool.price = price * (_CORE / size) ** _FADING
+        for size in range(CORE + 1, min(max(ks), *atoms.shape) + 1):
+            pool.price = price * (CORE / size) ** _FADING
             if not pool.add():
                 screen()
                 if not pool.add():
                     break
             if size in _SCREENS and size < max(ks):
                 screen()
-    return [pool.ids[found[k] if k <= _CORE else pool.chosen[:k]] for k in ks]
+    return [pool.ids[found[k] if k <= CORE else pool.chosen[:k]] for k in ks]
 
 
 class _Pool:
@@ -148,7 +148,7 @@ class _Pool:
         charged = self._costs + (self._residual.argmax(dim=1) != self._own)
         gain = torch.where(useful, gain - self.price * charged, -torch.inf)
         best = int(gain.argmax())
-        if self.price and len(self.chosen) < _CORE:
+        if self.price and len(self.chosen) < CORE:
             tried = gain.topk(min(_MOVES_TRIED, int(useful.sum()))).indices
             best = int(tried[self._values(tried, torch.full_like(tried, len(self.chosen)), 1).argmax()])
         column, length = self._gram_column(best), self._novelty[best].sqrt()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.mixture.logistic import fit_weights
 from tokmix_lens.mixture.readability import readability
 from tokmix_lens.mixture.ridge import choose_ridge
-from tokmix_lens.mixture.selection import select_tokens
+from tokmix_lens.mixture.selection import CORE, select_tokens
 
 _APART = 1.5
 
@@ -47,10 +48,17 @@ def solve(
     metric = product(x.T, x) / len(x)
     ridge, noise = choose_ridge(x, targets, metric, ridge)
     atoms, target = head.atoms, x.T @ targets / len(x)
-    scores, costs = readability(head, metric, target) if readable else (None, None)
+    scores, costs, leaders = readability(head, metric, target) if readable else (None, None, None)
     metric.diagonal().add_(ridge)
-    mixtures, luck = [], noise * math.log(len(atoms)) / len(x)
-    for rows in select_tokens(atoms, head.lengths, metric, target, ks, costs, luck):
+    luck = noise * math.log(len(atoms)) / len(x)
+    select = partial(select_tokens, atoms, head.lengths, metric, target, [CORE, *ks], luck=luck)
+    core, *found = select(costs)
+    if costs is not None and len((atoms[core] @ target).argmax(dim=1).unique()) == 1:
+        # A list that names only one class steers poorly toward another.
+        costs[leaders] = 0
+        core, *found = select(costs)
+    mixtures = []
+    for rows in found:
         if not len(rows):
             raise ValueError(
                 "No token tells the classes apart: their mean activations are the same. Check the labels."
