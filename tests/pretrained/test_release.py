@@ -68,7 +68,8 @@ def test_the_release_workflow(gpt2, tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="too few for a covariance"):
         table = tml.compare({"conca": conca, "sae": sae}, gpt2, TEXTS[200:], pairs=pairs, max_tokens=400)
     found = table.set_index(["dictionary", "metric"]).value
-    assert found["neurons", "fvu"] < 1e-6 < found["conca", "fvu"] < found["sae", "fvu"] < 1
+    # ConCA's encoder is linear and wider than the model, so its least-squares decoder inverts it.
+    assert max(found["neurons", "fvu"], found["conca", "fvu"]) < 1e-6 < found["sae", "fvu"] < 1
     assert found["conca", "top1_match"] > found["untrained", "top1_match"]
     assert 1 < found["sae", "l0"] < 512
 
