@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tokmix_lens.core.model_names import shareable_name
 from tokmix_lens.core.site import Site
 
 # Fingerprints are numbers compared within a tolerance, since a hash would change with the dtype and
@@ -111,7 +112,7 @@ class Origin:
         return scale, torch.tensor(self.bias) - scale * torch.tensor(other.bias)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"model": shareable_name(self.model)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Origin":
