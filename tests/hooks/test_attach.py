@@ -242,14 +242,11 @@ def test_any_order_of_adding_and_removing_leaves_just_the_live_hooks(plain):
     check()
 
 
-def test_hooks_whose_handles_are_lost_are_pointed_out_and_can_be_cleared(model, tmp_path, examples):
+def test_hooks_whose_handles_are_lost_are_pointed_out_and_can_be_cleared(model, tmp_path):
     folder, clean = tiny.direction(model).save(tmp_path), log_probs(model)
     model.add_hook(tml.load(folder).steer(alpha=4))
     with pytest.warns(UserWarning, match="both act.*clear_hooks"):
         model.add_hook(tml.load(folder).steer(alpha=2))
-    with pytest.warns(UserWarning, match="fit is on the edited model"):
-        probe = tml.find_mixture(model, examples.text[:30], examples.label[:30], k=1, sites=[1])
-    assert probe.origin_.data["hooks"] == list(map(repr, tml.active_hooks(model)))
     assert len(tml.active_hooks(model)) == 2
     tml.clear_hooks(model)
     assert torch.equal(log_probs(model), clean)

@@ -86,8 +86,6 @@ def test_what_cannot_be_compared_is_refused(plain):
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             tml.compare(given, plain, TEXTS, **options)
-    with tml.hooked(plain, conca.steer(1)), pytest.raises(ValueError, match="clear_hooks"):
-        tml.compare({"a": conca}, plain, TEXTS)
 
 
 def test_rounding_gets_no_verdict(plain):

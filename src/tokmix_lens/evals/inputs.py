@@ -20,6 +20,7 @@ from tokmix_lens.data.tasks import named_tasks, split_task
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, reading_like
 from tokmix_lens.hooks.prompts import encode_items, length_limit
+from tokmix_lens.hooks.slots import attached_hooks_aside
 
 Given = Activations | Float[Tensor, "n d_model"]
 
@@ -74,6 +75,7 @@ class TaskRows:
         return f"TaskRows({self.name!r}, {len(self.train)} rows to train on, {len(self.test)} to test on)"
 
 
+@attached_hooks_aside()
 def capture_pairs(model: Any, pairs: Any = None, **options: Any) -> list[ConceptRows]:
     """The last token's row for each bare word.
 
@@ -93,6 +95,7 @@ def capture_pairs(model: Any, pairs: Any = None, **options: Any) -> list[Concept
     return concepts
 
 
+@attached_hooks_aside()
 def capture_tasks(
     model: Any,
     tasks: Any = None,

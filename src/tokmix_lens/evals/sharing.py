@@ -5,7 +5,6 @@ from typing import Any
 
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hosts.base import Host
-from tokmix_lens.hooks.slots import check_unhooked
 from tokmix_lens.steering.dictionary import Dictionary
 
 
@@ -13,7 +12,6 @@ def shared_reading(
     host: Host, named: Mapping[str, Any], bos: bool | None, max_length: int | None
 ) -> tuple[Site, bool, int | None]:
     """The site, `bos` and `max_length` that suit them all, unless the last two are given."""
-    check_unhooked(host)
     if not named:
         raise ValueError("There are no dictionaries. Pass at least one, such as {'conca': conca}.")
     for name, dictionary in named.items():

@@ -19,6 +19,7 @@ from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.passes import Prompt
 from tokmix_lens.hooks.positions import Positions
 from tokmix_lens.hooks.prompts import Texts
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.hooks.windows import Reading, Windows, open_corpus
 from tokmix_lens.steering.dictionary import Dictionary
 
@@ -38,6 +39,7 @@ class _Zero(Edit):
 
 
 @torch.no_grad()
+@attached_hooks_aside()
 def fidelity(
     dictionaries: Dictionary | Mapping[str, Dictionary],
     model: Any,

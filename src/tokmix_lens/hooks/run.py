@@ -161,7 +161,7 @@ def _continue(
             if token in stop_ids:
                 prompt.ended.setdefault(row, ids.shape[1])
         ids, mask = torch.cat([ids, chosen], dim=1), torch.cat([mask, torch.ones_like(chosen)], dim=1)
-        fed = chosen if use_cache else ids
+        fed = ids if cache is None else chosen
         if len(prompt.ended) == len(ids):
             break
     return [row[prompt.width : prompt.ended.get(i)].tolist() for i, row in enumerate(ids)]

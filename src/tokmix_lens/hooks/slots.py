@@ -1,17 +1,30 @@
 """Put hooks on a model and take them off, leaving everyone else's alone."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.hooks import RemovableHandle
 
-from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hook import BoundHook, Hook, Stream
 from tokmix_lens.hooks.hosts.base import Host, is_registered
 from tokmix_lens.hooks.measure import site_origins
+
+_MEASUREMENT: ContextVar[object | None] = ContextVar("measurement", default=None)
+
+
+@contextmanager
+def attached_hooks_aside() -> Iterator[None]:
+    """The rule for every fit and measure: of our hooks, only those that it is given itself act."""
+    token = _MEASUREMENT.set(object())
+    try:
+        yield
+    finally:
+        _MEASUREMENT.reset(token)
 
 
 @dataclass(eq=False)
@@ -21,6 +34,7 @@ class Handle:
     _slot: "_Slot"
     _bound: BoundHook
     _scoped: bool
+    _measurement: object | None
 
     def remove(self) -> None:
         """Take the hook off. Does nothing if it is already gone or has been replaced."""
@@ -62,8 +76,14 @@ class _Slot:
         self.guard = host.guard(site, self.handle)
         host.enlist(site, self.handle, permanent)
 
+    def acting(self) -> Handle | None:
+        now = _MEASUREMENT.get()
+        return next((h for h in reversed(self.stack) if now is None or h._measurement is now), None)
+
     def __call__(self, stream: Stream) -> Stream:
-        bound = self.stack[-1]._bound
+        if (handle := self.acting()) is None:
+            return stream
+        bound = handle._bound
         return bound(stream, self.host.tracker.grid(stream) if bound.hook.needs_grid else None)
 
 
@@ -104,7 +124,7 @@ def place(host: Host, bound: BoundHook, *, scoped: bool, permanent: bool = False
         slot.stack[:] = [earlier for earlier in slot.stack if earlier._scoped]
         host.delist(slot.site, slot.handle)
         host.enlist(slot.site, slot.handle, permanent)
-    slot.stack.append(Handle(slot, bound, scoped))
+    slot.stack.append(Handle(slot, bound, scoped, _MEASUREMENT.get()))
     for reader in host.readers:  # A recording sees the stream after every edit, even one added later.
         table: Any = reader.hooks_dict_ref()
         table.move_to_end(reader.id)
@@ -112,11 +132,10 @@ def place(host: Host, bound: BoundHook, *, scoped: bool, permanent: bool = False
     return slot.stack[-1]
 
 
-def attached(host: Host, scoped: bool = True) -> list[Hook]:
-    """The hooks that act now; with `scoped=False`, only those that `add_hook` put there."""
+def attached(host: Host) -> list[Hook]:
+    """The hooks that act now."""
     tidy(host)
-    acting = [slot.stack[-1] for slot in host.slots.values()]
-    return [handle._bound.hook for handle in acting if scoped or not handle._scoped]
+    return [handle._bound.hook for slot in host.slots.values() if (handle := slot.acting())]
 
 
 def clear(host: Host) -> None:
@@ -146,12 +165,3 @@ def tidy(host: Host) -> bool:
     placed = [handle._bound.hook for slot in host.slots.values() for handle in slot.stack]
     host.watch(bool(host.readers) or any(hook.needs_grid for hook in placed))
     return bool(placed or host.readers)
-
-
-def check_unhooked(host: Host) -> None:
-    """Refuse a model that still has one of our hooks."""
-    if left_on := attached(host):
-        raise ValueError(
-            f"{listing(left_on)} is on the model, and would change every figure. Call clear_hooks(model) "
-            "first."
-        )

@@ -1,6 +1,5 @@
 """From labelled texts to a probe, with the site chosen and the result tested."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from sklearn.base import clone
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.statistics import share_interval
 from tokmix_lens.core.unembedding import Unembedding
@@ -22,11 +21,12 @@ from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, parse_sites
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.prompts import Texts, as_list
-from tokmix_lens.hooks.slots import attached
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 
 
+@attached_hooks_aside()
 def find_mixture(
     model: Any,
     texts: Texts,
@@ -78,12 +78,6 @@ def find_mixture(
     if "site" in options:
         raise TypeError(f"find_mixture chooses among sites. For one, pass sites=[{options['site']!r}].")
     host = host_of(model)
-    if left_on := attached(host, scoped=False):
-        warnings.warn(
-            f"This fit is on the edited model: {listing(left_on)} is attached. Call clear_hooks(model) first "
-            "or, if you mean it, give the hook as hooks=.",
-            stacklevel=2,
-        )
     items = as_list(texts)
     if isinstance(texts, Iterator):  # Anything else goes to capture as it came, to be checked for padding.
         texts = items

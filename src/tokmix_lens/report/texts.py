@@ -11,6 +11,7 @@ from tokmix_lens.core.vocabulary import readable
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.prompts import Texts, as_list
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.report.html import View, fragment, place, shade
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.steering.direction import Direction
@@ -20,6 +21,7 @@ _MOST_TEXTS = 1000
 
 
 @torch.no_grad()
+@attached_hooks_aside()
 def show_scores(
     model: Any, source: Direction | Dictionary, texts: Texts, code: int | None = None, **options: Any
 ) -> View:

@@ -26,7 +26,7 @@ from tokmix_lens.hooks.hook import Edit, Hook, placed
 from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.hooks.positions import Positions, PositionsLike
 from tokmix_lens.hooks.prompts import Texts
-from tokmix_lens.hooks.slots import bind
+from tokmix_lens.hooks.slots import attached_hooks_aside, bind
 from tokmix_lens.steering.edits import SetComponent, Steer, axis
 from tokmix_lens.steering.sources import Source
 from tokmix_lens.steering.tokens import reweight
@@ -196,6 +196,7 @@ class Direction(nn.Module):
         origin = self.origin or (x.origin if isinstance(x, Activations) else None)
         return rows @ axis(self.vector.to(rows), origin)
 
+    @attached_hooks_aside()
     def token_scores(self, model: Any, texts: Texts, **options: Any) -> pd.DataFrame:
         """A row for each token, with `text`, `position`, `token` and `score`. Options go to `capture`."""
         self.check(model)

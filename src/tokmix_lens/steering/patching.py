@@ -24,12 +24,13 @@ from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.hooks.passes import Pass, Prompt
 from tokmix_lens.hooks.prompts import Texts, encode
 from tokmix_lens.hooks.resume import Resumer
-from tokmix_lens.hooks.slots import bind, check_unhooked
+from tokmix_lens.hooks.slots import attached_hooks_aside, bind
 from tokmix_lens.steering.dictionary import Codes, Dictionary
 from tokmix_lens.steering.direction import Direction
 from tokmix_lens.steering.prompt_pairs import Rows, Run, answer_ids, from_first_difference, matches, runs_for
 
 
+@attached_hooks_aside()
 def activation_patching(
     model: Any,
     clean: Texts,
@@ -73,7 +74,6 @@ def activation_patching(
         and so on, when prompts differ in length and `align` is not `"start"`.
     """
     host = host_of(model)
-    check_unhooked(host)
     good, bad = (
         encode(host, texts, chat=chat, bos=bos, max_length=None).rows for texts in (clean, corrupted)
     )

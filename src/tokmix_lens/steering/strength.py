@@ -17,6 +17,7 @@ from tokmix_lens.hooks.batches import apply_head, batches, head_inputs
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.prompts import Texts, as_list, encode
 from tokmix_lens.hooks.run import generate
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.steering.direction import Direction
 
 Steerable = Direction | Sequence[Direction]
@@ -90,6 +91,7 @@ class Meter:
             return apply_head(self._host, rows).log_softmax(dim=1)
 
 
+@attached_hooks_aside()
 def kl(model: Any, hooks: Hook | Sequence[Hook], texts: Texts = None) -> float:
     """How far hooks move next-token predictions: the mean KL, in nats, from the model as it is now.
 
@@ -98,6 +100,7 @@ def kl(model: Any, hooks: Hook | Sequence[Hook], texts: Texts = None) -> float:
     return Meter(model, texts).kl(hooks)
 
 
+@attached_hooks_aside()
 def calibrate(
     model: Any, direction: Steerable, kl: float = 0.2, *, sign: int = 1, texts: Texts = None
 ) -> float:
@@ -112,6 +115,7 @@ def calibrate(
     return Meter(model, texts).calibrate(direction, kl, sign)
 
 
+@attached_hooks_aside()
 def sweep_strengths(
     model: Any,
     direction: Steerable,

@@ -21,7 +21,7 @@ from tokmix_lens.evals.voxels import Maps, standardised
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.head import unembedding
-from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.mixture.paper import epochs_for, solve_paper
 from tokmix_lens.mixture.solver import solve
 from tokmix_lens.studies.sweep import block_sites, token_budgets
@@ -31,6 +31,7 @@ _FOLDS = 3
 _SITES_AT_ONCE = 64
 
 
+@attached_hooks_aside()
 def brain_alignment(
     model: Any,
     brain: Brain,
@@ -82,7 +83,6 @@ def brain_alignment(
         raise ValueError(f"Wanted a template with {{}} and 0 < level <= 1, but got {template!r} and {level}.")
     check_count("draws", draws)
     host, head = host_of(model), unembedding(model, basis=basis)
-    check_unhooked(host)
     budgets, tried = token_budgets(ks, head), block_sites(host, sites)
     median = np.median(brain.ratings)
     high = brain.ratings > median if median < brain.ratings.max() else brain.ratings >= median

@@ -17,7 +17,7 @@ from tokmix_lens.evals.sharing import shared_reading
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.prompts import Texts
-from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.hooks.windows import open_corpus
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.studies.verdicts import judged
@@ -25,6 +25,7 @@ from tokmix_lens.studies.verdicts import judged
 EVALUATIONS = ("mpc", "rank_fraction", "reconstruction", "fidelity", "few_shot", "shifted", "sparse_probing")
 
 
+@attached_hooks_aside()
 def compare(
     dictionaries: Mapping[str, Dictionary],
     model: Any,
@@ -107,7 +108,6 @@ class Bench:
         if not self.only or self.only - set(EVALUATIONS):
             raise ValueError(f"only must be some of {listing(EVALUATIONS)}, but is {only!r}.")
         host = host_of(model)
-        check_unhooked(host)
         reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length, "progress": progress}
         self.tasks, self.concepts = [], []
         if self.only & {"few_shot", "shifted", "sparse_probing"}:

@@ -27,7 +27,7 @@ from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, stream
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.measure import site_origins
-from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.hooks.windows import open_corpus
 from tokmix_lens.saes.adapter import SAEDictionary
 from tokmix_lens.saes.training import train_sae
@@ -79,6 +79,7 @@ SCALES = {
 }
 
 
+@attached_hooks_aside()
 def reproduce_conca(
     model: Any,
     corpus: Any,
@@ -131,7 +132,6 @@ def reproduce_conca(
         raise ValueError(
             "The corpus is read more than once, and a generator can't be. Pass a list, a file or a data set."
         )
-    check_unhooked(host)
     origin, texts = site_origins(host, ["final"])["final"], list(islice(source, _HASHED_TEXTS))
     if origin.processing != "raw":
         raise ValueError(

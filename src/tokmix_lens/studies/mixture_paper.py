@@ -24,7 +24,7 @@ from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.measure import model_origin
-from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.mixture.paper import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.steering.dictionary import Dictionary
@@ -39,6 +39,7 @@ SOLVERS = {"forward": MIXTURE, "paper": RECIPE}
 _K = 100  # The paper reads, knocks out and compares tokens at this budget.
 
 
+@attached_hooks_aside()
 def reproduce_token_mixture(
     model: Any,
     tasks: Any,
@@ -77,7 +78,6 @@ def reproduce_token_mixture(
         `brain`.
     """
     host, folder = host_of(model), Path(out).expanduser()
-    check_unhooked(host)
     head, tried = unembedding(model, basis="raw"), block_sites(host, sites)
     budgets, limit = token_budgets(ks, head), max_rows and check_count("max_rows", max_rows)
     if check_count("draws", draws) < 5:

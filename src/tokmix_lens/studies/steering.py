@@ -12,11 +12,10 @@ from tokmix_lens.core.checks import check_count, listing
 from tokmix_lens.core.statistics import grouped_ratio, share_interval
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.data.splits import split_rows, units_of
-from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.prompts import Texts, as_list
 from tokmix_lens.hooks.run import generate
-from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
 from tokmix_lens.mixture.probe import contrasts
 from tokmix_lens.steering.direction import Direction
@@ -34,6 +33,7 @@ class _Setting(NamedTuple):
     scores: np.ndarray
 
 
+@attached_hooks_aside()
 def evaluate_steering(
     model: Any,
     directions: Steerable | Mapping[str, Steerable],
@@ -89,7 +89,6 @@ def evaluate_steering(
         `sign`; and `lead`, how much further the first method goes at that strength; the last two with
         intervals.
     """
-    check_unhooked(host_of(model))
     if kls is not None and alphas is not None:
         raise ValueError("kls and alphas are two ways to set the strengths. Pass one of them.")
     strengths = np.atleast_1d(

@@ -27,7 +27,7 @@ from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.measure import model_origin
 from tokmix_lens.hooks.prompts import Texts, checked_items
-from tokmix_lens.hooks.slots import check_unhooked
+from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.mixture.paper import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.studies.sweep_methods import BASELINES, BUDGETED, CONTROLS, MIXTURE, RECIPE, SITELESS, Fitter
@@ -40,6 +40,7 @@ _ENTRIES_AT_ONCE = 2**28
 Job = tuple[str, str, list[Any], list[int]]
 
 
+@attached_hooks_aside()
 def sweep(
     model: Any,
     texts: Texts,
@@ -95,7 +96,6 @@ def sweep(
     check_choice("solver", solver, ("forward", "paper", "both"))
     check_choice("pool", options.get("pool", "last"), ("last", "mean"))
     host = host_of(model)
-    check_unhooked(host)
     items = checked_items(host, texts)
     classes, codes = number_labels(labels, len(items))
     parts, units = split_rows(items, classes, codes, groups, seed), units_of(items, groups)
