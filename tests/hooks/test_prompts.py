@@ -38,8 +38,8 @@ def test_a_tokenizer_without_bos_or_template(plain):
 
 
 def test_long_texts_are_cut_and_counted(plain):
-    with pytest.warns(UserWarning, match="2 of 3 texts were truncated to 128 tokens"):
-        acts = tml.capture(plain, [LONG, "short", LONG], 0, pool="tokens")
+    with pytest.warns(UserWarning, match="2 of 3 texts were truncated to 128 tokens, and lost their end"):
+        acts = tml.capture(plain, [LONG, "short", LONG], 0, pool="tokens", pack="cut")
     assert acts.n_truncated == 2
     assert acts.rows.query("text == 0").token_id.tolist() == tiny.tokenizer().encode(LONG)[:127]
 

@@ -14,6 +14,8 @@ class Pending(NamedTuple):
 
     size: int
     run: Callable[[Ranks], Activations]
+    key: str
+    """A hash of their tokens, which tells these rows from others without running the model."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -39,7 +39,9 @@ def prepare(
         earlier, stored = Origin.from_json(fields["origin"]), tensors["witness"]
         earlier.check_place(origin, f"The store in {folder}", _REMEDY)
         was, now = ({"dtype": o.dtype, "weights": o.processing} | o.tokenisation for o in (earlier, origin))
-        for name in sorted(now.keys() - {"chat"}):  # Whether any text is a chat is known only at the end.
+        # Whether any text is a chat is known only at the end. Another packing may read these texts alike,
+        # and where it does not, the shards' hashes differ.
+        for name in sorted(now.keys() - {"chat", "pack"}):
             if was.get(name) != now[name]:
                 raise FileExistsError(
                     f"{folder} was captured with {name}={was.get(name)!r}, not {now[name]!r}. Repeat that to "
@@ -47,7 +49,7 @@ def prepare(
                 )
         tolerance = 0.05 if origin.dtype.endswith("16") else 1e-3
         if stored.shape != witness.shape or (stored - witness).norm() > tolerance * witness.norm():
-            raise _other(folder, "texts, weights or hooks")
+            raise _other(folder, _other_packing(fields, origin) + "texts, weights or hooks")
     else:
         # A new name disowns the old shards before they are deleted, should this be killed in between.
         fields = {
@@ -72,7 +74,7 @@ class Writer:
         changed = [
             f"{name} (it had {was})" for name, was in fields["settings"].items() if was != settings[name]
         ]
-        self._cause = " and ".join(changed) or "texts"
+        self._cause = " and ".join(changed) or _other_packing(fields, origin) + "texts"
         self._finished: list[str] | None = fields["shards"] if fields["complete"] else None
         self._dtype = getattr(torch, origin.dtype) if origin.dtype.endswith("16") else torch.float32
 
@@ -125,6 +127,11 @@ class Writer:
         }
         tensors = {"shard_ends": torch.tensor(shard_ends), "text_ends": torch.tensor(text_ends)}
         saving.write(self.folder, saving.Saved(KIND, fields, self._tensors | tensors))
+
+
+def _other_packing(fields: dict[str, Any], origin: Origin) -> str:
+    was = fields["origin"]["tokenisation"].get("pack")
+    return "" if was == origin.tokenisation.get("pack") else f"packing (pass pack={was!r} to go on) or other "
 
 
 def _other(folder: Path, what: str) -> FileExistsError:

@@ -14,6 +14,7 @@ from tokmix_lens.activations.live import Live, Pending
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.activations.shuffle import MEMORY, pile_rows
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.flags import check_flags
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.ranks import Ranks, default_device
 from tokmix_lens.core.site import Site, parse_site
@@ -23,9 +24,18 @@ from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.measure import check_belongs, site_origins
 from tokmix_lens.hooks.prompts import Texts
-from tokmix_lens.hooks.slots import attached
+from tokmix_lens.hooks.slots import attached, attached_hooks_aside
 from tokmix_lens.hooks.storing import capture_to
-from tokmix_lens.hooks.windows import Reading, Window, Windows, index_of, key_of, open_corpus
+from tokmix_lens.hooks.windows import (
+    Reading,
+    Window,
+    Windows,
+    default_pack,
+    defaults_from,
+    index_of,
+    key_of,
+    open_corpus,
+)
 
 
 @overload
@@ -70,11 +80,11 @@ def capture(  # type: ignore[misc]
         bos: Start each text with exactly one BOS, as is the default. A chat template's own first token
             counts as one.
         max_length: The most tokens in a window: by default the model's context, and at most 1,024 where
-            texts are split or joined.
+            `"tokens"` are split or joined.
         include_first: Keep the first position, with its outsized norm, in `"mean"` and `"tokens"`.
-        pack: `"cut"` drops the end of a long text, and says so. `"split"` continues it in further windows,
-            and is the default for `pool="tokens"` with `to` or `like`. `"join"` also fills each window
-            with the next texts, which then see those before them.
+        pack: What becomes of a text longer than a window. `"end"`, the default for `pool="last"`, keeps its
+            end. `"split"`, the default otherwise, continues it in further windows. `"join"` also fills each
+            window with the next texts, which then see those before them. `"cut"` drops its end.
         max_tokens: With `pool="tokens"`, stop after this many rows.
         text: The field of a corpus's records that holds the text.
         encoding: A corpus file's encoding.
@@ -84,12 +94,12 @@ def capture(  # type: ignore[misc]
         batch_tokens: The most tokens in a batch, padding included. Lower it to save memory.
         progress: Show a bar when the job takes more than a second.
     """
+    check_flags(overwrite=overwrite, progress=progress)
     if to is None and (overwrite or shard_tokens):
         raise ValueError("overwrite= and shard_tokens= are for a capture to disk. Pass to=, or drop them.")
     host = host_of(model)
     site, bos, max_length = reading_like(host, like, site, bos, max_length)
-    if pack is None:
-        pack = "split" if pool == "tokens" and (to is not None or like is not None) else "cut"
+    pack = default_pack(pool) if pack is None else pack
     reading = Reading(pool, chat, bos, max_length, include_first, pack, max_tokens)
     names = parse_sites(host, site)
     sites = list(dict.fromkeys(names.values()))
@@ -118,13 +128,15 @@ def stream(
     max_tokens: int | None = None,
     text: str | None = None,
     encoding: str = "utf-8-sig",
+    hooks: Sequence[Hook] = (),
     memory: int = MEMORY,
     batch_tokens: int | None = None,
 ) -> Live:
     """Every token's row at one site, computed while a trainer asks for them, so that no store is needed.
 
     Rows are shuffled only within `memory` bytes of consecutive texts, so shuffle a sorted corpus first.
-    The other options are those of `capture`.
+    As in every fit, attached hooks are set aside, and only `hooks` act. The other options are those of
+    `capture`.
     """
     host = host_of(model)
     site, bos, max_length = reading_like(host, like, site, bos, max_length)
@@ -133,23 +145,32 @@ def stream(
     windows = Windows(host, open_corpus(host, texts, text, encoding, True), reading)
     size = pile_rows(host.d_model, check_count("memory", memory))
 
+    with attached_hooks_aside(), hooked(model, hooks):
+        origin = _origins(windows, [at])[at]
+    origin = replace(origin, data=origin.data | {"max_tokens": max_tokens and int(max_tokens)})
+
     def run(group: list[Window], team: Ranks) -> Activations:
         mine = np.arange(len(group)) % team.size == team.rank
         owned = np.repeat(mine, row_counts(group, "tokens"))
         rows = torch.zeros(0, host.d_model)
-        if mine.any():  # host_of(model) also keeps the model alive for as long as the stream.
-            rows = collect(host_of(model), group[team.rank :: team.size], [at], "tokens", batch_tokens)[at]
+        if mine.any():
+            with attached_hooks_aside(), hooked(model, hooks):
+                rows = collect(host_of(model), group[team.rank :: team.size], [at], "tokens", batch_tokens)[
+                    at
+                ]
         if team.size > 1:
             shared = torch.zeros(len(owned), host.d_model, device=default_device())
             shared[owned] = rows.to(shared.device)
             team.add(shared)
             rows = shared.cpu()
-        return Activations(rows, _origins(windows, [at])[at], "tokens", index_of(group, "tokens"))
+        as_read = replace(origin, tokenisation=dict(windows.settings))
+        return Activations(rows, as_read, "tokens", index_of(group, "tokens"))
 
     def pending() -> Iterator[Pending]:
-        return (Pending(sum(row_counts(g, "tokens")), partial(run, g)) for g in windows.groups(size))
+        for group in windows.groups(size):
+            yield Pending(sum(row_counts(group, "tokens")), partial(run, group), key_of(group))
 
-    return Live(_origins(windows, [at])[at], pending, windows.corpus.repeatable)
+    return Live(origin, pending, windows.corpus.repeatable)
 
 
 def is_many(site: Any) -> bool:
@@ -169,21 +190,15 @@ def reading_like(
     host: Host, like: Any, site: Any, bos: bool | None, max_length: int | None
 ) -> tuple[Any, bool, int | None]:
     """The site, `bos` and `max_length`: as given, or else as `like` was made."""
-    settings = {}
+    bos, max_length = defaults_from(host, like, bos, max_length)
     if like is not None:
-        if not hasattr(like, "tokenisation"):
-            raise TypeError(f"like must be a dictionary or Activations, but is a {type(like).__name__}.")
         site = like.site if site is None else site
         if like.origin is not None:
             check_belongs(host, like.origin, "like")
         elif like.site is not None:
             like.check(host.model)
-        settings = like.tokenisation
     if site is None:
         raise ValueError("Say where to capture: pass site=, such as site=7 or site='final', or like=.")
-    bos = settings.get("bos", True) if bos is None else bos
-    if max_length is None and settings.get("max_length"):
-        max_length = min(settings["max_length"], host.n_ctx or settings["max_length"])
     return site, bos, max_length
 
 

@@ -53,12 +53,27 @@ def collect(
             fitting(*batch)
     for site, tensor in kept.items():
         check_finite(tensor, f"The activations at site {site!r}")
-    return kept
+    return _means_by_text(kept, windows) if pool == "mean" else kept
 
 
 def row_counts(windows: list[Window], pool: str) -> list[int]:
     """How many rows each window gives."""
     return [int((window.position >= 0).sum()) if pool == "tokens" else 1 for window in windows]
+
+
+def _means_by_text(
+    means: dict[Site, Float[Tensor, "windows d_model"]], windows: list[Window]
+) -> dict[Site, Float[Tensor, "n d_model"]]:
+    """Each text's mean over all its tokens, from the means of the windows that it was split into."""
+    texts, owner = np.unique([window.text[0] for window in windows], return_inverse=True)
+    if len(texts) == len(windows):
+        return means
+    counts = np.array(row_counts(windows, "tokens"))
+    shares = torch.from_numpy(counts / np.bincount(owner, counts)[owner]).float()[:, None]
+    return {
+        site: rows.new_zeros(len(texts), rows.shape[1]).index_add_(0, torch.from_numpy(owner), rows * shares)
+        for site, rows in means.items()
+    }
 
 
 def _pooled(stream: Stream, counted: Bool[Tensor, "batch pos"], pool: str) -> Float[Tensor, "n d_model"]:

@@ -1,8 +1,8 @@
 """Turn texts and conversations into token ids, the same way for every host."""
 
-import itertools
+import bisect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from tokmix_lens.core import limits
 from tokmix_lens.core.checks import check_count, is_integer, listing
+from tokmix_lens.core.flags import check_flags
 from tokmix_lens.hooks.batches import Tokens
+from tokmix_lens.hooks.chats import ChatTemplate, Messages, check_messages, content_of
 from tokmix_lens.hooks.hosts.base import Host
 
 Texts = Any
 """A string, or any sequence of strings, of conversations or of token-id lists; also ids with their mask."""
 
-_MARK = "\ue000"
 _SHORTEST_TURN = 8
 
 
@@ -34,6 +35,13 @@ def first_token(tokenizer: Any) -> int:
         if token is not None:
             return token
     return 0
+
+
+def bos_id(host: Host) -> int | None:
+    """The id that starts a text, if the model's tokenizer or its configuration tells."""
+    if host.tokenizer is not None:
+        return first_token(host.tokenizer)
+    return getattr(getattr(host.model, "config", None), "bos_token_id", None)
 
 
 def as_list(texts: Texts) -> list[Any]:
@@ -79,18 +87,33 @@ def length_limit(host: Host, max_length: int | None) -> int | None:
     return limit
 
 
-def encode(host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int | None) -> Encoded:
-    """Token ids for each text, cut to `max_length` or to the model's context, with a warning if any was."""
+def encode(
+    host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int | None, continue_reply: bool = True
+) -> Encoded:
+    """Token ids of prompts. One longer than `max_length` or the context keeps its end, with a warning."""
     items, limit = checked_items(host, texts), length_limit(host, max_length)
-    encoded = encode_items(host, items, range(len(items)), chat, bos, limit)
-    warn_truncated(encoded.n_truncated, len(items), limit)
+    encoded = encode_items(host, items, range(len(items)), chat, bos, limit, continue_reply=continue_reply)
+    warn_truncated(encoded.n_truncated, len(items), limit, keep_end=True)
     return encoded
 
 
 def encode_items(
-    host: Host, items: list[Any], numbers: Sequence[int], chat: bool, bos: bool, limit: int | None
+    host: Host,
+    items: list[Any],
+    numbers: Sequence[int],
+    chat: bool,
+    bos: bool,
+    limit: int | None,
+    *,
+    keep_end: bool = True,
+    continue_reply: bool = False,
 ) -> Encoded:
-    """Token ids for some of a call's texts. Messages name them by their `numbers`."""
+    """Token ids for some of a call's texts. Messages name them by their `numbers`.
+
+    A text longer than `limit` keeps its end, or else its start. With `continue_reply`, a chat that ends
+    with the assistant stops at that turn's last word, and is not closed.
+    """
+    check_flags(chat=chat, bos=bos, continue_reply=continue_reply)
     if blank := [i for i, item in zip(numbers, items, strict=True) if is_blank(item)]:
         raise ValueError(
             f"Every text needs some content, but rows {listing(blank)} are empty or missing. Fill them in, "
@@ -98,11 +121,12 @@ def encode_items(
         )
     if all(map(_is_ids, items)):
         full = [list(item) for item in items]
-        rows, settings = [row[:limit] for row in full], {}
+        first, settings = bos_id(host), {}
+        rows = [_cut_ids(row, limit, first, keep_end) if limit else row for row in full]
         if chat:
             raise ValueError("chat=True needs texts, but these are token ids. Pass the texts, or drop chat=.")
     else:
-        writer = _Writer(host, bos)
+        writer = _Writer(host, bos, keep_end, continue_reply)
         items = [writer.prepare(item, row, chat) for row, item in zip(numbers, items, strict=True)]
         full = writer.ids(items)
         rows = [
@@ -122,10 +146,29 @@ def encode_items(
     return Encoded(rows, sum(len(row) < len(whole) for row, whole in zip(rows, full, strict=True)), settings)
 
 
-def warn_truncated(n_cut: int, n_texts: int, limit: int | None) -> None:
+def warn_truncated(n_cut: int, n_texts: int, limit: int | None, *, keep_end: bool) -> None:
     """Say how many texts were cut, if any were."""
     if n_cut:
-        warnings.warn(f"{n_cut} of {n_texts} texts were truncated to {limit} tokens.", stacklevel=4)
+        warnings.warn(
+            f"{n_cut} of {n_texts} texts were truncated to {limit} tokens, and lost their "
+            f"{'start' if keep_end else 'end'}.",
+            stacklevel=4,
+        )
+
+
+def _cut_ids(row: list[int], limit: int, bos: int | None, keep_end: bool) -> list[int]:
+    if len(row) <= limit:
+        return row
+    lead = int(row[0] == bos)
+    if limit <= lead:
+        raise _too_short(limit)
+    return row[:lead] + row[lead - limit :] if keep_end else row[:limit]
+
+
+def _too_short(limit: int) -> ValueError:
+    return ValueError(
+        f"max_length={limit} leaves no room for text beside BOS or the chat template. Raise it."
+    )
 
 
 def _is_ids(item: Any) -> bool:
@@ -146,32 +189,23 @@ def _refuse_padding(rows: list[list[int]], pad_id: int | None) -> None:
 def is_blank(item: Any) -> bool:
     """Whether a text or a conversation has no content."""
     if isinstance(item, list | tuple):
-        return all(isinstance(m, Mapping) and is_blank(m.get("content")) for m in item)
+        return all(isinstance(m, Mapping) and "role" in m and is_blank(content_of(m)) for m in item)
     return not item.strip(" ") if isinstance(item, str) else item is None or str(item) in ("nan", "<NA>")
 
 
 class _Writer:
     """Tokenises strings and conversations with one tokenizer, whatever its own BOS and padding settings."""
 
-    def __init__(self, host: Host, bos: bool) -> None:
+    def __init__(self, host: Host, bos: bool, keep_end: bool, continue_reply: bool) -> None:
         self.tokenizer, self.name, self.bos = host.tokenizer, host.name, bos
+        self.keep_end, self.continue_reply = keep_end, continue_reply
         if self.tokenizer is None:
             raise ValueError(
                 f"No tokenizer was found for {host.name}. Give one with attach(model, tokenizer=...), "
                 "or pass token ids."
             )
-        self.frame = self._read_frame()
-
-    def _read_frame(self) -> tuple[str, str] | None:
-        """How the chat template opens and ends, if there is one."""
-        if not self.tokenizer.chat_template:
-            return None
-        before, _, after = self._render([{"role": "user", "content": _MARK}]).partition(_MARK)
-        # The opening goes on to a role or a system prompt, which other conversations need not share.
-        opening = [
-            token for token in self.tokenizer.get_added_vocab() if token.strip() and before.startswith(token)
-        ]
-        return max(opening, key=len, default=before), after
+        self.first = first_token(self.tokenizer)
+        self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
 
     def prepare(self, item: Any, row: int, chat: bool) -> Any:
         """A string to tokenise as it stands, or a conversation."""
@@ -179,76 +213,95 @@ class _Writer:
             if not chat or self.is_chat(item):
                 return item
             item = [{"role": "user", "content": item}]
-        if not isinstance(item, list | tuple) or not all(
-            isinstance(m, Mapping) and "role" in m and isinstance(m.get("content"), str) for m in item
-        ):
-            raise TypeError(
-                f"Row {row} must be a string, or a list of messages with a 'role' and a string 'content', "
-                f"but is {item!r:.80}."
-            )
-        if self.frame is None:
+        check_messages(item, row)
+        if self.template is None:
             raise ValueError(f"{self.name} has no chat template. Pass plain strings, without chat=True.")
         return item
 
     def ids(self, items: Sequence[Any]) -> list[list[int]]:
-        strings = [item if isinstance(item, str) else self._render(item) for item in items]
-        rows, bos = self._split(strings), first_token(self.tokenizer)
-        for item, row in zip(items, rows, strict=True):
-            while row[:2] == [bos, bos]:
-                del row[0]
-            if self.bos and row[:1] != [bos] and not self.is_chat(item):
-                row.insert(0, bos)
-        return rows
+        rows = self._split(list(map(self._render, items)))
+        return [
+            self._with_one_bos(row, self.bos and (not self.is_chat(item) or self._chat.writes_bos))
+            for item, row in zip(items, rows, strict=True)
+        ]
+
+    def _with_one_bos(self, row: list[int], add: bool) -> list[int]:
+        leading = next((i for i, token in enumerate(row) if token != self.first), len(row))
+        row[:leading] = [self.first] * bool(leading or add)
+        return row
 
     def cut(self, item: Any, row: list[int], limit: int) -> list[int]:
         """Shorten to `limit` tokens. A chat loses content and keeps its template."""
-        if isinstance(item, str):
-            return self._cut_rendered(item, row, limit) if self.is_chat(item) else self._cut_text(row, limit)
-        messages = [dict(message) for message in item]
+        if not self.is_chat(item):
+            return _cut_ids(row, limit, self.first, self.keep_end)
+        chat = self._chat.messages_in(item) if isinstance(item, str) else (item, self.continue_reply)
+        if chat is not None:
+            return self._cut_messages(*chat, row, limit)
+        pieces = self._chat.pieces(item)
+
+        def ids_of(contents: list[str]) -> list[int]:
+            pieces[::2] = contents
+            return self.ids(["".join(pieces)])[0]
+
+        # Any shorter, and a role's name that was taken for content would be cut.
+        return self._shorten(pieces[::2], ids_of, row, limit, _SHORTEST_TURN)
+
+    def _cut_messages(self, messages: Messages, continued: bool, row: list[int], limit: int) -> list[int]:
+        """Shorten the longest messages. Where that would leave only scraps, the oldest exchanges go first."""
+
+        def ids(turns: Messages) -> list[int]:
+            return self._with_one_bos(self._split([self._chat.render(turns, continued)])[0], False)
+
+        def ids_of(contents: list[str]) -> list[int]:
+            return ids([{**m, "content": content} for m, content in zip(messages, contents, strict=True)])
+
+        sizes = list(map(len, self._split(list(map(content_of, messages)))))
+        asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        if self.keep_end and asked and _level(sizes, len(row) - limit) < max(_SHORTEST_TURN, limit // 8):
+            opening = list(messages[: asked[0]])
+            fits = lambda start: len(ids([*opening, *messages[start:]])) <= limit  # noqa: E731
+            messages = [*opening, *messages[asked[bisect.bisect_left(asked[:-1], True, key=fits)] :]]
+            row = ids(messages)
+        return self._shorten(list(map(content_of, messages)), ids_of, row, limit, 1)
+
+    def _shorten(
+        self,
+        contents: list[str],
+        ids_of: Callable[[list[str]], list[int]],
+        row: list[int],
+        limit: int,
+        least: int,
+    ) -> list[int]:
+        """Cut the longest contents to one size, of at least `least` tokens, at which the chat fits."""
+        previous = len(row)
         while len(row) > limit:
-            contents = self._split([message["content"] for message in messages])
-            size = _level([len(content) for content in contents], len(row) - limit)
-            before = len(row)
-            for message, content in zip(messages, contents, strict=True):
-                if len(content) > size:
-                    message["content"] = self.tokenizer.decode(content[:size]).rstrip("\ufffd")
-            row = self.ids([messages])[0]
-            if size == 0 or len(row) >= before:
-                raise self._too_short(limit)
+            split = self._split(contents)
+            size = _level([len(ids) for ids in split], len(row) - limit)
+            size = min(size, previous - 1)  # A cut text may be tokenised anew into as many tokens as before.
+            if size < least:
+                raise _too_short(limit)
+            contents = [
+                self._decode(ids[-size:] if self.keep_end else ids[:size]) if len(ids) > size else content
+                for content, ids in zip(contents, split, strict=True)
+            ]
+            row, previous = ids_of(contents), size
         return row
 
-    def _cut_text(self, row: list[int], limit: int) -> list[int]:
-        if limit <= self.bos:
-            raise self._too_short(limit)
-        return row[:limit]
-
-    def _cut_rendered(self, text: str, row: list[int], limit: int) -> list[int]:
-        """With the messages unknown, shorten the longest stretches between the template's special tokens."""
-        ending = self._split([self.frame[1]])[0] if self.frame and text.endswith(self.frame[1]) else []
-        special = set(self.tokenizer.added_tokens_decoder)
-        runs = [
-            (fixed, list(run))
-            for fixed, run in itertools.groupby(row[: len(row) - len(ending)], special.__contains__)
-        ]
-        size = _level([0 if fixed else len(run) for fixed, run in runs], len(row) - limit)
-        if size < _SHORTEST_TURN:  # Any shorter, and role names would be cut.
-            raise self._too_short(limit)
-        return [token for fixed, run in runs for token in (run if fixed else run[:size])] + ending
-
-    def _too_short(self, limit: int) -> ValueError:
-        return ValueError(
-            f"max_length={limit} leaves no room for text beside BOS or the chat template. Raise it."
-        )
+    def _decode(self, ids: list[int]) -> str:
+        """Without the character that the cut may have broken."""
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip("\ufffd")
 
     def is_chat(self, item: Any) -> bool:
         """Whether this is a conversation, or a string that is already in the template."""
-        return not isinstance(item, str) or bool(
-            self.frame and self.frame[0] and item.startswith(self.frame[0])
-        )
+        return not isinstance(item, str) or (self.template is not None and self.template.is_rendered(item))
 
-    def _render(self, messages: Sequence[Any]) -> str:
-        reply = messages[-1]["role"] != "assistant"
-        return self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=reply)
+    @property
+    def _chat(self) -> ChatTemplate:
+        assert self.template is not None
+        return self.template
+
+    def _render(self, item: Any) -> str:
+        return item if isinstance(item, str) else self._chat.render(item, self.continue_reply)
 
     def _split(self, strings: list[str]) -> list[list[int]]:
         longest = max(map(len, strings), default=0)
@@ -270,5 +323,5 @@ class _Writer:
 
 def _level(sizes: list[int], excess: int) -> int:
     """The largest size to which the longest messages can be cut so that `excess` tokens go."""
-    fitting = (size for size in range(max(sizes), 0, -1) if sum(max(0, s - size) for s in sizes) >= excess)
-    return next(fitting, 0)
+    enough = lambda size: sum(max(0, s - size) for s in sizes) >= excess  # noqa: E731
+    return bisect.bisect_left(range(1, max(sizes) + 1), True, key=lambda size: not enough(size))

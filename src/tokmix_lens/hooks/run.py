@@ -9,12 +9,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.flags import check_flags
 from tokmix_lens.hooks.attach import hooked, host_of
 from tokmix_lens.hooks.batches import Tokens, batches, last_logits
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.passes import Prompt
-from tokmix_lens.hooks.prompts import Texts, encode
+from tokmix_lens.hooks.prompts import Texts, checked_items, encode, encode_items, length_limit, warn_truncated
 
 
 def logits(
@@ -30,9 +31,11 @@ def logits(
 ) -> Float[Tensor, "n vocab"]:
     """Next-token logits at each text's last token, in float32.
 
+    As in `generate`, a long text keeps its end, and a chat that ends with the assistant is continued.
     Weight processing shifts each row by a constant, so compare models by `log_softmax`. With `grad=True`
     the result keeps its autograd graph. The other options are those of `capture`.
     """
+    check_flags(grad=grad)
     host = host_of(model)
     rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length).rows
     result = None
@@ -67,7 +70,8 @@ def generate(
 
     Args:
         model: A model from any host.
-        texts: As in `capture`.
+        texts: As in `capture`. If a chat ends with the assistant, that reply is continued. A long text keeps
+            as much of its end as leaves room for the new tokens.
         max_new_tokens: The most tokens to add.
         hooks: Hooks for this call only.
         temperature: 0 is greedy; above 0 samples.
@@ -82,18 +86,14 @@ def generate(
         batch_tokens: As in `capture`.
     """
     steps = check_count("max_new_tokens", max_new_tokens)
+    check_flags(use_cache=use_cache)
     sampler = _Sampler(temperature, top_k, top_p)
     host = host_of(model)
     if host.tokenizer is None:
         raise ValueError(
             f"{host.name} has no tokenizer to write text with. Use attach(model, tokenizer=...)."
         )
-    rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length).rows
-    if host.n_ctx and (longest := max(map(len, rows))) + steps - 1 > host.n_ctx:
-        raise ValueError(
-            f"A prompt of {longest} tokens and {steps} new ones don't fit in the model's context of "
-            f"{host.n_ctx}. Lower max_new_tokens, or cut the prompts with max_length=."
-        )
+    rows = _prompts(host, checked_items(host, texts), chat, bos, max_length, steps)
     draws = torch.rand(len(rows), steps, generator=torch.Generator().manual_seed(seed))
     rows, draws = rows * check_count("copies", copies), draws.repeat(copies, 1)
     results = [""] * len(rows)
@@ -104,6 +104,25 @@ def generate(
             for row, ids in zip(prompt.rows.tolist(), new, strict=True):
                 results[row] = _decode(host.tokenizer, rows[row], ids)
     return results
+
+
+def _prompts(
+    host: Host, items: list[Any], chat: bool, bos: bool, max_length: int | None, steps: int
+) -> list[list[int]]:
+    """Token ids that leave room for `steps` new ones, of which the last is never fed to the model."""
+    limit = length_limit(host, max_length)
+    room = host.n_ctx - steps + 1 if host.n_ctx else None
+    # Prompts give up at most half of the context. Past that, it is max_new_tokens that should change.
+    if limit and room and room >= steps - 1:
+        limit = min(limit, room)
+    rows, n_cut, _ = encode_items(host, items, range(len(items)), chat, bos, limit, continue_reply=True)
+    if room is not None and (longest := max(map(len, rows))) > room:
+        raise ValueError(
+            f"A prompt of {longest} tokens and {steps} new ones don't fit in the model's context of "
+            f"{host.n_ctx}. Lower max_new_tokens, or cut the prompts with max_length=."
+        )
+    warn_truncated(n_cut, len(items), limit, keep_end=True)
+    return rows
 
 
 @dataclass(frozen=True)

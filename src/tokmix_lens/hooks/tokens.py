@@ -8,12 +8,20 @@ from tokmix_lens.hooks.prompts import Texts, encode
 
 
 def tokenize(
-    model: Any, texts: Texts, *, chat: bool = False, bos: bool = True, max_length: int | None = None
+    model: Any,
+    texts: Texts,
+    *,
+    chat: bool = False,
+    bos: bool = True,
+    max_length: int | None = None,
+    continue_reply: bool = False,
 ) -> Tokens:
     """The `(ids, mask)` that `capture`, `logits` and `generate` use, padded on the left.
 
-    A `positions=` mask for those functions has this layout. The options are those of `capture`.
+    A `positions=` mask for those functions has this layout. A long text keeps its end. A chat that
+    ends with the assistant is closed, as `capture` reads it; `continue_reply=True` leaves that turn open, as
+    `logits` and `generate` do. The other options are those of `capture`.
     """
     host = host_of(model)
-    rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length).rows
+    rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length, continue_reply=continue_reply).rows
     return pad(rows, "left", host.pad_id or 0)
