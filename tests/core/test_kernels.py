@@ -3,11 +3,12 @@ import torch
 from torch.nn.functional import linear
 
 from tiny import assert_close
-from tokmix_lens.core.kernels import OneDnnLinear
+from tokmix_lens.core.kernels import OneDnnLinear, multiplies_bfloat16
 
-pytestmark = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
+needs_avx512 = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
 
 
+@needs_avx512
 @torch.no_grad()
 def test_onednn_gives_the_plain_products_for_every_layout():
     generator = torch.Generator().manual_seed(0)
@@ -25,3 +26,10 @@ def test_onednn_gives_the_plain_products_for_every_layout():
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3
     for result, call in zip(found, calls, strict=True):
         assert_close(result, call())
+
+
+@pytest.mark.parametrize(("capability", "wanted"), [((7, 0), False), ((7, 5), False), ((8, 0), True)])
+def test_only_a_gpu_of_compute_capability_8_gets_bfloat16_products(capability, wanted, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert multiplies_bfloat16(torch.device("cuda")) is wanted
+    assert not multiplies_bfloat16(torch.device("cpu"))

@@ -36,6 +36,11 @@ def product(a: Float[Tensor, "m k"], b: Float[Tensor, "k n"], half: bool = False
     return a @ b
 
 
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Whether this is a GPU with bfloat16 products. `is_bf16_supported` wrongly says so of a T4 or V100."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def sorted_rows(matrix: Float[Tensor, "m n"]) -> Float[Tensor, "m n"]:
     """Each row in ascending order. On a CPU, numpy's sort is ten times as fast as torch's."""
     return torch.from_numpy(np.sort(matrix.contiguous().numpy())) if matrix.is_cpu else matrix.sort().values
