@@ -14,7 +14,12 @@ for seed in range(seeds):
     for affine in (True, False):
         for name, changes in {"exact": {"penalty_rows": None}, "default": {}, "none": {"alpha": 0}}.items():
             config = tml.ConCAConfig(
-                width=width, steps=steps, affine=affine, seed=seed, **{"alpha": 0.1} | changes
+                objective="surrogate",
+                width=width,
+                steps=steps,
+                affine=affine,
+                seed=seed,
+                **{"alpha": 0.1} | changes,
             )
             history = tml.train_conca(store, config, eval_every=steps, progress=False).history
             results.append(

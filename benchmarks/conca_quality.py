@@ -50,7 +50,10 @@ if __name__ == "__main__":
         max_length=256,
         progress=False,
     )
-    start, conca = time.perf_counter(), tml.train_conca(store, tml.ConCAConfig(norm="layer"), progress=False)
+    start, conca = (
+        time.perf_counter(),
+        tml.train_conca(store, tml.ConCAConfig(objective="surrogate", norm="layer"), progress=False),
+    )
     print(f"Trained in {time.perf_counter() - start:.0f} s; fvu {conca.history.fvu.iloc[-1]:.2g}")
     for label, dictionary in (
         ("trained", conca),

@@ -7,7 +7,7 @@ from timing import race
 
 rows = torch.randn(4096, 512)
 for norm in ("layer", "batch", "group"):
-    config = tml.ConCAConfig(width=32768, norm=norm, steps=1, batch_size=64)
+    config = tml.ConCAConfig(objective="surrogate", width=32768, norm=norm, steps=1, batch_size=64)
     conca = tml.train_conca(rows, config, progress=False)
     hook = conca.splice(site=0, include_first=True)
     for n in (1, 64, 2048):

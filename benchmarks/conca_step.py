@@ -32,7 +32,7 @@ def ours(rows, width, onednn=True, **changes):
 def plain_autograd(rows, width):
     from tokmix_lens.conca.weights import initial_weights
 
-    config = tml.ConCAConfig(norm="layer", width=width, penalty_rows=None)
+    config = tml.ConCAConfig(objective="surrogate", norm="layer", width=width, penalty_rows=None)
     weights = [weight.to(DEVICE).requires_grad_() for weight in initial_weights(config, rows.shape[1])]
     optimiser = torch.optim.Adam(weights, 1e-4, fused=True)
 
@@ -69,11 +69,13 @@ def sae(rows, width, kind, **options):
 RIVALS = {
     "default": ours,
     "default-without-onednn": partial(ours, onednn=False),
-    "layer": partial(ours, norm="layer"),
-    "exact": partial(ours, norm="layer", penalty_rows=None),
-    "exact-without-onednn": partial(ours, norm="layer", penalty_rows=None, onednn=False),
-    "batch": partial(ours, norm="batch"),
-    "group": partial(ours, norm="group"),
+    "layer": partial(ours, objective="surrogate", norm="layer"),
+    "exact": partial(ours, objective="surrogate", norm="layer", penalty_rows=None),
+    "exact-without-onednn": partial(
+        ours, objective="surrogate", norm="layer", penalty_rows=None, onednn=False
+    ),
+    "batch": partial(ours, objective="surrogate", norm="batch"),
+    "group": partial(ours, objective="surrogate", norm="group"),
     "plain-autograd": plain_autograd,
     "sae-standard": partial(sae, kind="Standard"),
     "sae-topk": partial(sae, kind="TopK", k=32),

@@ -204,7 +204,7 @@ def dictionaries():
         rows = torch.randn(batch, 512)
         ours = {
             "posterior": conca_step.ours(rows, width),
-            "surrogate": conca_step.ours(rows, width, norm="layer"),
+            "surrogate": conca_step.ours(rows, width, objective="surrogate", norm="layer"),
         }
         yield Case(
             "a ConCA step: ours / the paper's",

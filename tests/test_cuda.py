@@ -31,7 +31,7 @@ def test_mixtures_and_their_verbs(plain, on_gpu, examples):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("norm", ["group", "batch"])
 def test_dictionary_verbs_with_the_dictionary_on_either_device(plain, on_gpu, norm, device):
-    conca, source = tiny.conca("final", norm=norm), tml.capture(plain, TEXTS, "final", pool="tokens")
+    conca, source = tiny.conca("final", kind=norm), tml.capture(plain, TEXTS, "final", pool="tokens")
 
     def results(model):
         hooks = [conca.splice(), conca.steer(3), conca.ablate(5), conca.patch(CODES, source)]
@@ -61,7 +61,7 @@ def test_a_half_precision_model_from_capture_to_clamp(host, dtype, tmp_path):
 @pytest.mark.parametrize("step", ["plain", "auto"])
 @pytest.mark.parametrize("norm", NORMS)
 def test_training(norm, step, tmp_path):
-    rows, config = tiny.token_rows(), settings(norm=norm, step=step, steps=200)
+    rows, config = tiny.token_rows(), tiny.surrogate(norm=norm, step=step, steps=200)
     on_cpu, mixed = trained(rows, config), trained(rows, config, device="cuda")
     full = trained(rows, replace(config, mixed_precision=False), device="cuda")
     if norm != "dropout":  # Its draws differ by device.

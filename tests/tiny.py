@@ -22,6 +22,8 @@ LENS_3 = version("transformer-lens").startswith("3.")
 HOSTS = ["transformers", "nnsight", "bridge", "bridge-processed", *(["hooked", "hooked-processed"] * LENS_3)]
 LENS_HOSTS = HOSTS[2:]
 TEXTS = ["I", "The food was very good, and so was the wine.", "A dull film"]
+VARIANTS = ["default", "layer", "batch", "group", "dropout"]
+"""ConCA with our objective, and with each norm of the paper's."""
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|stop|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -237,9 +239,19 @@ def corpus(n=120):
 
 
 def settings(**changes):
-    """A ConCA small enough to train in a moment."""
-    small = {"width": 128, "batch_size": 128, "steps": 20, "warmup": 5, "penalty_rows": 32, "alpha": 0.01}
+    """A ConCA small enough to train in a moment, with the default objective."""
+    small = {"width": 128, "batch_size": 128, "steps": 20, "warmup": 5, "penalty_rows": 32}
     return tml.ConCAConfig(**small | changes)
+
+
+def surrogate(**changes):
+    """The same with the paper's objective."""
+    return settings(**{"objective": "surrogate", "alpha": 0.01} | changes)
+
+
+def variant(name, **changes):
+    """The settings of one of `VARIANTS`."""
+    return settings(**changes) if name == "default" else surrogate(norm=name, **changes)
 
 
 def trained(data, config=None, **options):
@@ -251,8 +263,8 @@ def token_rows(site=1, host="transformers", architecture="gpt2"):
     return tml.capture(build(host, architecture), corpus(), site, pool="tokens")
 
 
-def conca(site=1, host="transformers", architecture="gpt2", **changes):
-    return trained(token_rows(site, host, architecture), settings(**changes))
+def conca(site=1, host="transformers", architecture="gpt2", kind="default", **changes):
+    return trained(token_rows(site, host, architecture), variant(kind, **changes))
 
 
 def assert_same_weights(a, b):

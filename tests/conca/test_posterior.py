@@ -75,16 +75,26 @@ def test_it_resumes_exactly_and_its_verbs_work_on_every_host(model, site, tmp_pa
     tiny.assert_close(tml.from_sae_lens(tml.to_sae_lens(conca)).encode(rows), conca.encode(rows), 1e-3)
 
 
-def test_naming_a_setting_of_the_papers_objective_selects_it():
-    assert copy.deepcopy(tml.ConCAConfig(width=8)) == dataclasses.replace(tml.ConCAConfig(), width=8)
-    assert tml.ConCAConfig().objective == "posterior"
+def test_only_objective_chooses_the_objective_and_the_signatures_defaults_are_in_force():
+    default = tml.ConCAConfig()
+    assert default.objective == "posterior"
+    assert copy.deepcopy(tml.ConCAConfig(width=8)) == dataclasses.replace(default, width=8)
+    for field in dataclasses.fields(default):
+        assert getattr(default, field.name) == field.default
+        assert tml.ConCAConfig(**{field.name: field.default}) == default
     for config in (
-        tml.ConCAConfig(alpha=1e-4),
         tml.ConCAConfig(objective="surrogate"),
+        dataclasses.replace(default, objective="surrogate"),
         tml.ConCAConfig.paper(),
     ):
         assert (config.objective, config.norm, config.surrogate) == ("surrogate", "layer", "softplus")
-    with pytest.raises(ValueError, match="no choice of norm"):
-        dataclasses.replace(tml.ConCAConfig(), norm="layer")
-    with pytest.raises(ValueError, match="spread is for"):
-        tml.ConCAConfig(norm="layer", spread=1)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"norm": "layer"}, {"norm": "batch"}, {"alpha": 1e-4}, {"tied": False}, {"step": "plain"}]
+)
+def test_a_setting_of_the_other_objective_is_refused(setting):
+    with pytest.raises(ValueError, match=f"no choice of {next(iter(setting))}.*objective='surrogate'"):
+        tml.ConCAConfig(**setting)
+    with pytest.raises(ValueError, match="no choice of spread"):
+        tml.ConCAConfig(objective="surrogate", spread=1, **setting)

@@ -10,7 +10,7 @@ from tokmix_lens.conca.config import NORMS
 
 CORPUS = tiny.corpus()
 CONFIGS = [
-    settings(norm=n, step=s, batch_size=101, penalty_rows=15) for n in NORMS for s in ("auto", "plain")
+    tiny.surrogate(norm=n, step=s, batch_size=101, penalty_rows=15) for n in NORMS for s in ("auto", "plain")
 ]
 CONFIGS += [tml.ConCAConfig(width=128, steps=20, batch_size=101, penalty_rows=15)]
 MEMORY = 900 * 4 * tiny.D_MODEL

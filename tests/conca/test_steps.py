@@ -38,7 +38,13 @@ def by_formula(weights, rows, config):
 def test_both_steps_equal_plain_autograd(norm, surrogate, penalty_rows, monkeypatch):
     monkeypatch.setitem(collapsed._TILE, "cpu", (10, 7))  # Tiles that divide nothing evenly.
     config = tml.ConCAConfig(
-        width=96, norm=norm, surrogate=surrogate, alpha=0.3, batch_size=40, penalty_rows=penalty_rows
+        objective="surrogate",
+        width=96,
+        norm=norm,
+        surrogate=surrogate,
+        alpha=0.3,
+        batch_size=40,
+        penalty_rows=penalty_rows,
     )
     weights, rows = problem(config, 9)
     for step in [plain_step] + [collapsed_step] * (norm != "dropout"):
@@ -57,7 +63,13 @@ def test_both_steps_equal_plain_autograd(norm, surrogate, penalty_rows, monkeypa
 )
 def test_the_collapsed_step_at_any_shape(norm, groups, size, d_model, batch_size, seed):
     config = tml.ConCAConfig(
-        width=groups * size, norm=norm, groups=groups, batch_size=batch_size, alpha=0.1, seed=seed
+        objective="surrogate",
+        width=groups * size,
+        norm=norm,
+        groups=groups,
+        batch_size=batch_size,
+        alpha=0.1,
+        seed=seed,
     )
     weights, rows = problem(config, d_model)
     torch.testing.assert_close(
@@ -70,7 +82,7 @@ def test_the_collapsed_step_at_any_shape(norm, groups, size, d_model, batch_size
 
 @pytest.mark.parametrize("norm", NORMS[:3])
 def test_float32_kernels_agree_with_float64(norm):
-    config = tml.ConCAConfig(width=2048, norm=norm, batch_size=512, alpha=0.1)
+    config = tml.ConCAConfig(objective="surrogate", width=2048, norm=norm, batch_size=512, alpha=0.1)
     weights, rows = problem(config, 256, torch.float32)
     wanted = by_formula([w.double() for w in weights], rows.double(), config)
     for found, exact in zip(results(collapsed_step, weights, rows, config), wanted, strict=True):
@@ -78,8 +90,8 @@ def test_float32_kernels_agree_with_float64(norm):
 
 
 def test_the_sampled_penalty_is_unbiased():
-    exact = tml.ConCAConfig(width=32, batch_size=24, alpha=5.0, penalty_rows=None)
-    sampled = tml.ConCAConfig(width=32, batch_size=24, alpha=5.0, penalty_rows=6)
+    exact = tml.ConCAConfig(objective="surrogate", width=32, batch_size=24, alpha=5.0, penalty_rows=None)
+    sampled = tml.ConCAConfig(objective="surrogate", width=32, batch_size=24, alpha=5.0, penalty_rows=6)
     weights, rows = problem(exact, 5)
     draws = [results(collapsed_step, weights, rows.roll(i, 0), sampled) for i in range(0, 24, 6)]
     wanted = results(collapsed_step, weights, rows, exact)
@@ -88,7 +100,7 @@ def test_the_sampled_penalty_is_unbiased():
 
 
 def test_the_collapsed_step_makes_no_array_of_all_codes():
-    config = tml.ConCAConfig(width=4096, batch_size=4096, penalty_rows=None)
+    config = tml.ConCAConfig(objective="surrogate", width=4096, batch_size=4096, penalty_rows=None)
     weights, rows = problem(config, 8, torch.float32)
     largest = {}
     for step in (collapsed_step, plain_step):
@@ -100,7 +112,7 @@ def test_the_collapsed_step_makes_no_array_of_all_codes():
 
 def test_the_step_is_chosen_by_size():
     assert (
-        choose_step(tml.ConCAConfig(norm="layer"), 512, "cpu")
+        choose_step(tml.ConCAConfig(objective="surrogate", norm="layer"), 512, "cpu")
         is choose_step(tml.ConCAConfig.paper(), 512, "cpu")
         is collapsed_step
     )

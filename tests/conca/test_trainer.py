@@ -27,7 +27,7 @@ def stop_at(step, error=KeyboardInterrupt):
 @pytest.mark.parametrize("surrogate", SURROGATES)
 @pytest.mark.parametrize("norm", NORMS)
 def test_every_variant_learns(norm, surrogate):
-    conca = trained(ROWS, settings(norm=norm, surrogate=surrogate, steps=150, lr=1e-2, alpha=1e-3))
+    conca = trained(ROWS, tiny.surrogate(norm=norm, surrogate=surrogate, steps=150, lr=1e-2, alpha=1e-3))
     assert list(conca.history) == ["step", "rows", "mse", "fvu", "penalty", "seconds"]
     assert conca.history.step.tolist() == [0, 100, 150]
     assert conca.history.fvu.iloc[-1] < min(0.02, conca.history.fvu[0] / 4)
@@ -36,7 +36,7 @@ def test_every_variant_learns(norm, surrogate):
 
 def test_the_penalty_falls_only_when_it_has_weight():
     strong, none = (
-        trained(ROWS, settings(alpha=alpha, steps=100, lr=1e-2)).history.penalty for alpha in (0.5, 0)
+        trained(ROWS, tiny.surrogate(alpha=alpha, steps=100, lr=1e-2)).history.penalty for alpha in (0.5, 0)
     )
     assert strong.iloc[-1] < 0.7 * strong[0]
     assert none.iloc[-1] > 0.9 * none[0]
@@ -44,7 +44,7 @@ def test_the_penalty_falls_only_when_it_has_weight():
 
 @pytest.mark.parametrize("norm", NORMS[:3])
 def test_either_step_trains_the_same_dictionary(norm):
-    a, b = (trained(ROWS, settings(norm=norm, step=step)) for step in ("plain", "collapsed"))
+    a, b = (trained(ROWS, tiny.surrogate(norm=norm, step=step)) for step in ("plain", "collapsed"))
     assert_close(a.encode(ROWS), b.encode(ROWS), 1e-3)
 
 
@@ -56,7 +56,7 @@ def test_the_papers_setting_and_the_options_that_it_leaves_open():
     assert_close(conca.decoder.norm(dim=1), torch.ones(64))
     assert_close(conca.encoder, conca.decoder, 1e-3)
     assert not conca.centre.any()
-    bare = trained(ROWS, settings(affine=False, tied=False, steps=1))
+    bare = trained(ROWS, tiny.surrogate(affine=False, tied=False, steps=1))
     assert (bare.gain == 1).all()
     assert not bare.shift.any()
     assert torch.cosine_similarity(bare.encoder, bare.decoder).mean().abs() < 0.1
@@ -65,10 +65,11 @@ def test_the_papers_setting_and_the_options_that_it_leaves_open():
     assert not torch.equal(clipped, trained(ROWS).decoder)
 
 
-@pytest.mark.parametrize("step", ["plain", "auto"])
-@pytest.mark.parametrize("norm", NORMS)
-def test_pitfall_22_twenty_steps_equal_seven_and_thirteen(norm, step, tmp_path):
-    config = settings(norm=norm, step=step, steps=20)
+@pytest.mark.parametrize(
+    ("kind", "step"), [*((kind, "auto") for kind in tiny.VARIANTS), *((norm, "plain") for norm in NORMS)]
+)
+def test_pitfall_22_twenty_steps_equal_seven_and_thirteen(kind, step, tmp_path):
+    config = tiny.variant(kind, step=step, steps=20)
     whole = trained(ROWS, config)
     with pytest.warns(UserWarning, match="stopped at step 7 of 20, because it was interrupted"):
         part = trained(ROWS, config, to=tmp_path / "stopped", **stop_at(7))
@@ -89,21 +90,22 @@ def test_a_run_resumes_after_its_average_has_left_its_weights(tmp_path):
     assert not torch.equal(trained(ROWS, settings(steps=60, average=False)).decoder, whole.decoder)
 
 
-def test_ctrl_c_in_the_middle_of_an_update_keeps_a_whole_step(monkeypatch, request):
+@pytest.mark.parametrize(("kind", "interrupt_at"), [("default", 3), ("layer", 12)])
+def test_ctrl_c_in_the_middle_of_an_update_keeps_a_whole_step(kind, interrupt_at, monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     adam, calls = run.adam, []
 
     def interrupted(*args, **kwargs):
         calls.append(adam(*args, **kwargs))
-        if len(calls) == 12:
+        if len(calls) == interrupt_at:
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
         patch.setattr(run, "adam", interrupted)
         with pytest.warns(UserWarning, match="stopped at step 3"):
-            part = trained(ROWS)
-    assert_same_weights(trained(ROWS, resume=part), trained(ROWS))
+            part = trained(ROWS, tiny.variant(kind))
+    assert_same_weights(trained(ROWS, part.config, resume=part), trained(ROWS, part.config))
 
 
 def test_an_error_in_the_users_logger_keeps_the_run(tmp_path):
@@ -159,7 +161,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
 )
 def test_a_diverging_run_names_the_cause_and_keeps_its_last_good_checkpoint(changes, cause, tmp_path):
     with pytest.raises(FloatingPointError, match=f"{cause}.*last good checkpoint"):
-        trained(ROWS * 100, settings(**changes), to=tmp_path, checkpoint_every=1)
+        trained(ROWS * 100, tiny.surrogate(**changes), to=tmp_path, checkpoint_every=1)
     with pytest.warns(UserWarning, match="is a checkpoint"):
         kept = tml.load(tmp_path)
     assert kept.evaluate(ROWS * 100)["fvu"] < max(11, 11 * kept.history.fvu[0])
@@ -183,11 +185,11 @@ def test_another_run_is_not_continued(tmp_path):
     assert trained(ROWS, settings(steps=2), to=tmp_path, overwrite=True).step == tml.load(tmp_path).step == 2
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_pitfall_23_a_checkpoint_takes_raw_rows_and_metrics_are_in_raw_units(norm, tmp_path):
-    small, rows = trained(ROWS[50:], settings(norm=norm, steps=10), held_out=ROWS[:50]), ROWS * 100
+@pytest.mark.parametrize("kind", tiny.VARIANTS)
+def test_pitfall_23_a_checkpoint_takes_raw_rows_and_metrics_are_in_raw_units(kind, tmp_path):
+    small, rows = trained(ROWS[50:], tiny.variant(kind, width=8, steps=10), held_out=ROWS[:50]), ROWS * 100
     with pytest.warns(UserWarning, match="stopped"):
-        trained(rows[50:], settings(norm=norm), held_out=rows[:50], to=tmp_path, **stop_at(10))
+        trained(rows[50:], tiny.variant(kind, width=8), held_out=rows[:50], to=tmp_path, **stop_at(10))
     with pytest.warns(UserWarning, match="is a checkpoint"):
         large = tml.load(tmp_path)
     assert_close(large.encode(rows), small.encode(ROWS), 1e-3)
@@ -209,7 +211,8 @@ def test_a_live_model_trains_and_resumes_without_running_what_came_before(plain,
     tiny.block(plain, 0).register_forward_hook(lambda *_: passes.append(1))
     whole = trained(live(), settings(steps=50))
     n_whole = len(passes)
-    assert whole.evaluate(tiny.token_rows())["fvu"] < whole.history.fvu[0] / 3
+    assert whole.history.penalty.iloc[-1] < whole.history.penalty[0] - 0.05
+    assert whole.evaluate(tiny.token_rows())["fvu"] < 1e-6
     assert whole.site == 1
     trained(live(), settings(steps=47), to=tmp_path)
     passes.clear()
@@ -226,8 +229,10 @@ def test_batches_that_run_out_keep_the_run():
 def test_training_works_in_any_mode_and_leaves_the_users_state_alone():
     state, rows = torch.get_rng_state(), ROWS.clone()
     with torch.inference_mode(), torch.autocast("cpu"):
-        inside = trained(rows, settings(norm="dropout"))
-    assert_same_weights(inside, trained(ROWS.double().numpy(), settings(norm="dropout", steps=np.int64(20))))
+        inside = trained(rows, tiny.surrogate(norm="dropout"))
+    assert_same_weights(
+        inside, trained(ROWS.double().numpy(), tiny.surrogate(norm="dropout", steps=np.int64(20)))
+    )
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(rows, ROWS)
 
@@ -249,4 +254,4 @@ def test_training_works_in_any_mode_and_leaves_the_users_state_alone():
 )
 def test_bad_settings(changes, message):
     with pytest.raises(ValueError, match=message):
-        tml.ConCAConfig(**changes)
+        tml.ConCAConfig(objective="surrogate", **changes)

@@ -43,7 +43,7 @@ def test_any_direction(seed, width, site, name):
 def test_any_conca(norm, surrogate, affine, quarter, seed):
     rows = noise(300, 6, seed=seed)
     made = tiny.trained(
-        rows, tiny.settings(norm=norm, surrogate=surrogate, affine=affine, width=4 * quarter, steps=2)
+        rows, tiny.surrogate(norm=norm, surrogate=surrogate, affine=affine, width=4 * quarter, steps=2)
     )
     with tempfile.TemporaryDirectory() as folder:
         back = tml.load(made.save(Path(folder) / "c"))

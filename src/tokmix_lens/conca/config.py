@@ -12,47 +12,57 @@ NORMS = ("layer", "batch", "group", "dropout")
 SURROGATES = ("softplus", "elu", "selu", "exp")
 EPSILON = 1e-5
 """Added to every variance."""
-# The settings of the paper's objective, and what stands in their place in ours.
-_POSTERIOR = {"norm": "batch", "surrogate": "exp", "alpha": 1.0, "groups": 4, "dropout": 0.1, "affine": False}
-_POSTERIOR |= {"standardise": True, "tied": True, "bias_init": 0.0, "unit_decoder": False, "step": "auto"}
+_UNSET: Any = None
+# The settings that only the paper's objective has, with the values that it takes when they are not given.
+_SURROGATE_DEFAULTS = {
+    "norm": "layer",
+    "surrogate": "softplus",
+    "alpha": 1e-4,
+    "groups": 4,
+    "dropout": 0.1,
+    "affine": True,
+    "bias_init": 3.0,
+}
+_OWN_SETTINGS = {
+    "posterior": ("spread",),
+    "surrogate": (*_SURROGATE_DEFAULTS, "standardise", "tied", "unit_decoder", "step"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConCAConfig:
     """Codes are `z = R(W h + b)`, decoded linearly, with a penalty that makes their posterior sparse.
 
-    The settings from `norm` to `unit_decoder`, and `step`, belong to the paper's objective,
-    `|decode(z) - h|^2 + alpha * sum |g(z)|`. Naming any of them selects it.
+    `objective` alone chooses the objective. The settings from `norm` to `unit_decoder`, and `step`, belong to
+    the paper's, `|decode(z) - h|^2 + alpha * sum |g(z)|`, and changing one needs `objective="surrogate"`.
     """
 
     width: int = 4096
     """The number of codes."""
-    objective: str = "auto"
-    """`"posterior"`, ours, or `"surrogate"`, the paper's.
-
-    `"auto"` is ours unless a setting of the other is named.
-    """
+    objective: str = "posterior"
+    """`"posterior"`, ours, or `"surrogate"`, the paper's."""
     spread: float = 0.25
     """For `"posterior"`, each code's standard deviation. It changes only the scale of the codes."""
-    norm: str = "layer"
-    """`R`: `"layer"`, `"batch"`, `"group"` or `"dropout"`."""
-    surrogate: str = "softplus"
-    """`g`: `"softplus"`, `"elu"`, `"selu"`, or the true `"exp"`."""
-    alpha: float = 1e-4
-    """The weight of the penalty. With `standardise` it is against the error in standardised units."""
-    groups: int = 4
-    """For `norm="group"`."""
-    dropout: float = 0.1
-    """For `norm="dropout"`."""
-    affine: bool = True
-    """Give the norm a gain and a shift for each code. Dropout has none."""
+    norm: str = _UNSET
+    """`R`: `"layer"` unless given, or `"batch"`, `"group"` or `"dropout"`."""
+    surrogate: str = _UNSET
+    """`g`: `"softplus"` unless given, or `"elu"`, `"selu"`, or the true `"exp"`."""
+    alpha: float = _UNSET
+    """The weight of the penalty, 1e-4 unless given. `standardise` changes the units of the error."""
+    groups: int = _UNSET
+    """For `norm="group"`; 4 unless given."""
+    dropout: float = _UNSET
+    """For `norm="dropout"`; 0.1 unless given."""
+    affine: bool = _UNSET
+    """Give the norm a gain and a shift for each code, as it has unless this is False. Dropout has none."""
     standardise: bool = True
     """Train on rows that are centred, and scaled by one number to a mean square of 1."""
     tied: bool = True
     """Start the encoder as the decoder's transpose."""
-    bias_init: float = 3.0
+    bias_init: float = _UNSET
     """For an affine LayerNorm or GroupNorm, the spread of the encoder's first bias, which the norm's first
-    gain and shift undo. From 0, the norm hides each row's length, and the error falls slowly."""
+    gain and shift undo; 3 unless given. From 0, the norm hides each row's length, and the error falls
+    slowly."""
     unit_decoder: bool = False
     """Keep each code's decoder vector at length 1."""
     clip: float | None = None
@@ -77,21 +87,13 @@ class ConCAConfig:
     """On CUDA, run the large products at reduced precision. Weights and statistics stay in float32."""
     seed: int = 0
 
-    def __new__(cls, **named: Any) -> "ConCAConfig":
-        """Note which settings are named, since a value that equals its default can't show that."""
-        made = super().__new__(cls)
-        made.__dict__["_named"] = set(named) & set(_POSTERIOR)
-        return made
-
     def __post_init__(self) -> None:
-        self._settle_objective(self.__dict__.pop("_named"))
-        check_choice("norm", self.norm, NORMS)
-        check_choice("surrogate", self.surrogate, SURROGATES)
-        check_choice("step", self.step, ("auto", "collapsed", "plain"))
+        self._settle_objective()
         for field in fields(self):
-            object.__setattr__(self, field.name, _checked(field.name, field.type, getattr(self, field.name)))
+            if self.objective == "surrogate" or field.name not in _SURROGATE_DEFAULTS:
+                self.__dict__[field.name] = _checked(field.name, field.type, getattr(self, field.name))
         limits.check_limit(self.width, limits.CODES, "width", "Use fewer codes.")
-        if self.dropout >= 1:
+        if self.dropout and self.dropout >= 1:
             raise ValueError(
                 f"dropout is the share of codes dropped, and must be below 1, but is {self.dropout}."
             )
@@ -100,32 +102,38 @@ class ConCAConfig:
                 f"width={self.width} does not divide into {self.n_groups} equal groups of at least 2 codes. "
                 "Change width or groups."
             )
-        if self.norm == "batch" and self.batch_size < 2:
-            raise ValueError("norm='batch' needs a batch_size of at least 2, but it is 1.")
+        if self.normalises_by_batch and self.batch_size < 2:
+            raise ValueError("BatchNorm needs a batch_size of at least 2, but it is 1.")
         if self.norm == "dropout" and self.step == "collapsed":
             raise ValueError("norm='dropout' has no collapsed step. Leave step='auto'.")
 
-    def _settle_objective(self, named: set[str]) -> None:
-        check_choice("objective", self.objective, ("auto", "posterior", "surrogate"))
-        if self.objective == "auto":
-            self.__dict__["objective"] = "surrogate" if named else "posterior"
-        if self.objective == "surrogate":
-            if self.spread != ConCAConfig.spread:
-                raise ValueError(
-                    "spread is for objective='posterior', but this is the paper's objective. Drop it."
-                )
-        elif other := sorted(name for name in named if getattr(self, name) != _POSTERIOR[name]):
+    def _settle_objective(self) -> None:
+        check_choice("objective", self.objective, tuple(_OWN_SETTINGS))
+        other = "surrogate" if self.objective == "posterior" else "posterior"
+        if foreign := [n for n in _OWN_SETTINGS[other] if getattr(self, n) != getattr(ConCAConfig, n)]:
             raise ValueError(
-                f"objective='posterior' has no choice of {', '.join(other)}. Start from "
-                "ConCAConfig(objective='surrogate')."
+                f"objective={self.objective!r} has no choice of {', '.join(foreign)}. Pass "
+                f"objective={other!r}, or leave that out."
             )
-        else:
-            self.__dict__.update(_POSTERIOR)
+        if self.objective == "surrogate":
+            self.__dict__.update({n: v for n, v in _SURROGATE_DEFAULTS.items() if getattr(self, n) is None})
+            check_choice("norm", self.norm, NORMS)
+            check_choice("surrogate", self.surrogate, SURROGATES)
+            check_choice("step", self.step, ("auto", "collapsed", "plain"))
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "ConCAConfig":
+        """A config as any release has saved it."""
+        # Version 0.2 had only the paper's objective, and 0.3 wrote that one's settings for both.
+        saved = {"objective": "surrogate"} | saved
+        unused = _OWN_SETTINGS["surrogate"] if saved["objective"] == "posterior" else ()
+        return cls(**{name: value for name, value in saved.items() if name not in unused})
 
     @classmethod
     def paper(cls, **changes: Any) -> "ConCAConfig":
         """The ConCA paper's setting, with the loss in raw units and the exact penalty."""
         setting = cls(
+            objective="surrogate",
             width=32768,
             alpha=1e-4,
             standardise=False,
@@ -145,6 +153,11 @@ class ConCAConfig:
     def n_groups(self) -> int:
         """How many sets of codes are normalised within a row."""
         return {"layer": 1, "group": self.groups}.get(self.norm, 0)
+
+    @property
+    def normalises_by_batch(self) -> bool:
+        """Whether `R` is BatchNorm."""
+        return self.objective == "posterior" or self.norm == "batch"
 
     @property
     def n_penalised(self) -> int:

@@ -56,7 +56,7 @@ def share_of(rows: Float[Tensor, "batch d_model"], config: ConCAConfig, ranks: R
     """This rank's part of a whole batch. The ranks' gradients add up to those of one process."""
     mine = slice(ranks.rank, None, ranks.size)
     batch = Batch(rows[mine], len(range(config.n_penalised)[mine]))
-    if config.norm == "batch":
+    if config.normalises_by_batch:
         mean = rows.mean(dim=0)
         centred = batch.rows - mean
         covariance = product(centred.T, centred) / len(rows)
