@@ -107,6 +107,8 @@ def _adapted(sae: SAE[Any]) -> SAEDictionary:
             "fold_activation_whitening."
         )
     dictionary = SAEDictionary(sae)
+    dictionary.expects.check_positions()
+    sae.cfg.metadata.model_name = dictionary.expects.model
     rows = torch.randn(4, dictionary.d_model, generator=torch.Generator().manual_seed(0)).to(sae.W_dec)
     z = torch.zeros_like(dictionary.encode_rows(rows))
     base = dictionary.decode_rows(z)
