@@ -15,14 +15,14 @@ from tokmix_lens.core import saving
 ROWS = torch.randn(400, 8, generator=torch.Generator().manual_seed(0)) * 5 + 30
 
 
-@pytest.fixture(params=NORMS)
+@pytest.fixture(params=tiny.VARIANTS)
 def conca(request):
-    return trained(ROWS, settings(norm=request.param, lr=0.02))
+    return trained(ROWS, tiny.variant(request.param, lr=0.02))
 
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_the_folded_dictionary_gives_the_trained_codes(norm):
-    config, feed = settings(norm=norm, average=False, dropout=0, lr=0.05), feed_of(ROWS)
+    config, feed = tiny.surrogate(norm=norm, average=False, dropout=0, lr=0.05), feed_of(ROWS)
     run = Run(config, feed, torch.device("cpu"))
     for _ in range(9):
         run.measure(ROWS[:128])
@@ -73,7 +73,9 @@ def test_pitfall_24_predicting_the_mean_explains_nothing():
     assert conca.evaluate(rows, batch_size=7)["fvu"] == pytest.approx(1, abs=1e-4)
 
 
-def test_pitfall_25_the_error_is_the_same_at_any_batch_size(conca):
+@pytest.mark.parametrize("kind", tiny.VARIANTS)
+def test_pitfall_25_the_error_is_the_same_at_any_batch_size(kind):
+    conca = trained(ROWS, tiny.variant(kind, width=4 if kind == "default" else 128))  # A wide one is exact.
     wanted = (conca.decode(conca.encode(ROWS)) - ROWS).square().sum(dim=1).mean().item()
     for batch_size in (1, 7, 400):
         found = conca.evaluate(ROWS, batch_size=batch_size)
@@ -85,7 +87,7 @@ def test_pitfall_25_the_error_is_the_same_at_any_batch_size(conca):
 @pytest.mark.parametrize("surrogate", SURROGATES)
 @pytest.mark.parametrize("norm", NORMS)
 def test_pitfall_10_every_variant_loads_as_itself(norm, surrogate, tmp_path):
-    conca = tiny.conca(norm=norm, surrogate=surrogate, groups=8, steps=2)
+    conca = tiny.conca(kind=norm, surrogate=surrogate, groups=8, steps=2)
     loaded = tml.load(conca.save(tmp_path))
     assert_same_weights(loaded, conca)
     assert (loaded.config, loaded.origin, loaded.training) == (conca.config, conca.origin, False)
@@ -94,7 +96,7 @@ def test_pitfall_10_every_variant_loads_as_itself(norm, surrogate, tmp_path):
 
 
 def test_pitfall_10_an_unknown_variant_or_another_model_is_refused(plain, tmp_path):
-    saved = tiny.conca().to_saved()
+    saved = tiny.conca(kind="layer").to_saved()
     assert tml.load(saving.write(tmp_path, saved), model=plain).site == 1
     with pytest.raises(ValueError, match="another model"):
         tml.load(tmp_path, model=tiny.build("transformers", seed=1))

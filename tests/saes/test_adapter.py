@@ -1,8 +1,11 @@
 import copy
+import functools
+from pathlib import Path
 
 import pytest
 import sae_lens
 import torch
+from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
 import lens_saes
 import tiny
@@ -12,6 +15,8 @@ from tiny import TEXTS, assert_close, assert_differs, log_probs
 
 LENS = ["bridge", *["hooked"] * tiny.LENS_3]
 CODES = [5, 40, 17]
+PAIR = [[0, 5, 6, 7, 8], [0, 9, 10]], [[0, 11, 12, 13, 14], [0, 15, 16]]
+shared_model = functools.cache(tiny.build)
 
 
 def rows(model, texts=TEXTS, **options):
@@ -45,18 +50,44 @@ def test_an_adapted_sae_is_sae_lenss_own_and_saves(architecture, plain, tmp_path
     assert sae.W_dec.requires_grad
 
 
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "matching_pursuit"])
+def test_edits_equal_those_made_by_hand_through_sae_lens(architecture, host):
+    sae, model = lens_saes.sae(architecture), shared_model(host)
+    if host.endswith("processed"):
+        sae = lens_saes.sae(architecture, model_from_pretrained_kwargs=CENTRED)
+    dictionary, before = tml.from_sae_lens(sae), rows(model, PAIR[0])
+    source, x = rows(model, PAIR[1]), before.tensor
+
+    @torch.no_grad()
+    def by_hand(codes, values):
+        z = sae.encode(x)
+        error = x - sae.decode(z)
+        z = sae.encode(x)  # An SAE that normalises rows decodes once for each encoding.
+        z[:, codes] = values
+        return sae.decode(z) + error
+
+    other = sae.encode(source.tensor).detach()
+    active = sae.encode(x).count_nonzero(dim=0).topk(6).indices.tolist()
+    for hook, wanted in [
+        (dictionary.ablate(active), by_hand(active, 0)),
+        (dictionary.ablate(active[0], to=0.5), by_hand(active[0], 0.5)),
+        (dictionary.clamp(CODES, [3.0, 1e-3, 0]), by_hand(CODES, torch.tensor([3.0, 1e-3, 0]))),
+        (dictionary.patch(active, source), by_hand(active, other[:, active])),
+        (dictionary.patch(None, source), by_hand(slice(None), other)),
+        (dictionary.patch(range(64), source), by_hand(slice(None), other)),
+    ]:
+        assert_close(rows(model, PAIR[0], hooks=[hook]).tensor, wanted, 1e-5)
+        assert_differs(wanted, x)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_features_reach_their_targets_and_the_error_is_kept(architecture, plain):
+def test_what_changes_no_feature_changes_nothing(architecture, plain):
     dictionary, before = tml.from_sae_lens(lens_saes.sae(architecture)), rows(plain)
     now = dictionary.encode(before)
-    active = now.count_nonzero(dim=0).topk(6).indices.tolist()
-    after = rows(plain, hooks=[dictionary.ablate(active)])
-    assert dictionary.encode(after)[:, active].abs().max() < 1e-6
-    untouched = ~now[:, active].any(dim=1)
-    assert torch.equal(after.tensor[untouched], before.tensor[untouched])
-    high = now.max().item() * 0.8
-    clamped = dictionary.encode(rows(plain, hooks=[dictionary.clamp(CODES[:2], high)]), CODES[:2])
-    assert_close(clamped, torch.full_like(clamped, high), 5e-3 * high)
+    code = int((now.count_nonzero(dim=0) - len(now) // 2).abs().argmin())
+    after, off = rows(plain, hooks=[dictionary.ablate(code)]), now[:, code] == 0
+    assert 0 < off.sum() < len(off)
+    assert torch.equal(after.tensor[off], before.tensor[off])
     for codes in (range(64), None):
         assert_close(log_probs(plain, hooks=[dictionary.patch(codes, before)]), log_probs(plain))
     with dictionary.record(plain, 5, grad=True) as seen:
@@ -65,12 +96,8 @@ def test_features_reach_their_targets_and_the_error_is_kept(architecture, plain)
     assert seen.grad.any()
 
 
-def test_patching_features_and_a_value_that_the_gate_hides(plain):
-    dictionary, source = tml.from_sae_lens(lens_saes.sae()), tml.capture(plain, TEXTS[::-1], 1)
-    patched = tml.capture(plain, TEXTS, 1, hooks=[dictionary.patch(range(12), source)])
-    assert_close(dictionary.encode(patched)[:, :12], dictionary.encode(source)[:, :12], 5e-3)
-    with pytest.warns(UserWarning, match="threshold or top-k"):
-        log_probs(plain, hooks=[tml.from_sae_lens(lens_saes.sae("topk")).clamp(5, 1e-3)])
+def test_on_is_a_features_highest_value_once_that_is_measured():
+    dictionary = tml.from_sae_lens(lens_saes.sae())
     with pytest.raises(ValueError, match="measure_levels"):
         dictionary.clamp(5)
     dictionary.measure_levels(tiny.token_rows())
@@ -143,6 +170,8 @@ def test_another_model_is_refused_by_name_unless_vouched_for(plain):
         (lambda: lens_saes.sae(hook_name=None), "metadata.hook_name"),
         (lambda: lens_saes.sae(changes={"normalize_activations": "expected_average_only_in"}), "Fold it in"),
         (lambda: lens_saes.sae("transcoder", {"d_out": 32, "apply_b_dec_to_input": False}), "no Dictionary"),
+        (lambda: lens_saes.sae(seqpos_slice=(5, -5)), "seqpos_slice"),
+        (lambda: lens_saes.sae(seqpos_slice=[None, None, 2]), "seqpos_slice"),
         (lambda: "gpt2-small-res-jb", "also pass the SAE's id"),
         (lambda: torch.ones(3), "Wanted an SAE"),
     ],
@@ -150,6 +179,70 @@ def test_another_model_is_refused_by_name_unless_vouched_for(plain):
 def test_what_cannot_be_adapted_exactly_is_refused(make, message):
     with pytest.raises((ValueError, TypeError, OSError), match=message):
         tml.from_sae_lens(make())
+
+
+@pytest.mark.parametrize(
+    ("positions", "length"), [((None,), 16), ([1, None], 16), ((1, -4), 12), ((0, 9), 9)]
+)
+def test_no_window_reaches_past_the_positions_that_an_sae_was_trained_on(plain, positions, length):
+    dictionary = tml.from_sae_lens(lens_saes.sae(seqpos_slice=positions))
+    assert tml.capture(plain, TEXTS, like=dictionary, pool="tokens").tokenisation["max_length"] == length
+
+
+def named(name):
+    model = tiny.build("transformers")
+    tml.attach(model, tokenizer=tiny.tokenizer()).config.name_or_path = name
+    return model
+
+
+@pytest.mark.parametrize(
+    ("release", "loaders_name", "own", "other"),
+    [
+        (
+            "llama_scope_r1_distill",
+            "meta-llama/Llama-3.1-8B",
+            "deepseek-ai/DeepSeek-R1-Distill-Llama-8B",
+            "meta-llama/Llama-3.1-8B",
+        ),
+        ("gemma-scope-9b-it-res", "gemma-2-9b-it", "google/gemma-2-9b-it", "google/gemma-2-9b"),
+    ],
+)
+def test_a_release_that_sae_lens_misnames_fits_its_own_model_alone(release, loaders_name, own, other):
+    for listed_as in set(get_pretrained_saes_directory()[release].neuronpedia_id.values()):
+        sae = lens_saes.sae(model_name=loaders_name, neuronpedia_id=listed_as)
+        assert tml.from_sae_lens(sae).expects.model.endswith(own.partition("/")[2])
+    assert tml.from_sae_lens(sae, model=named(own)).origin.model == own
+    with pytest.raises(ValueError, match="another model"):
+        tml.from_sae_lens(sae, model=named(other))
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        r"C:\Users\me\models\Pythia-70m",
+        "D:\\pythia-70m\\",
+        r"C:\hub\models--EleutherAI--pythia-70m\snapshots\a39f36b",
+        "/data/hub/models--EleutherAI--pythia-70m/snapshots/a39f36b/",
+    ],
+)
+def test_a_model_folder_of_any_system_matches_by_its_name(folder):
+    model = named(folder)
+    assert tml.from_sae_lens(lens_saes.sae(model_name="pythia-70m"), model=model).origin is not None
+    with pytest.raises(ValueError, match="another model"):
+        tml.from_sae_lens(lens_saes.sae(model_name="pythia-70m-deduped"), model=model)
+
+
+def test_no_local_path_is_saved_or_exported(plain, tmp_path):
+    theirs = tml.from_sae_lens(lens_saes.sae(dataset_path="/home/me/corpus"), model=plain)
+    ours = tml.train_sae(tiny.token_rows(), width=64, steps=2, batch_size=64, k=4, progress=False)
+    for i, dictionary in enumerate((theirs, ours, tiny.conca())):
+        dictionary.save(tmp_path / f"saved-{i}")
+        tml.to_sae_lens(dictionary).save_model(tmp_path / f"exported-{i}")
+        tml.from_sae_lens(tmp_path / f"exported-{i}", model=plain)
+    written = "".join(path.read_text() for path in tmp_path.rglob("*.json"))
+    assert written.count('"hook_name"') == 5
+    assert Path(tiny.checkpoint("gpt2")).parent.name not in written
+    assert "/home/me" not in written
 
 
 def test_a_training_batchtopk_encodes_each_row_by_itself():

@@ -8,14 +8,13 @@ import lens_saes
 import tiny
 import tokmix_lens as tml
 from tiny import assert_close
-from tokmix_lens.conca.config import NORMS
 
 LENS = ["bridge", *["hooked"] * tiny.LENS_3]
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", tiny.VARIANTS)
 def test_conca_saves_loads_and_folds_in_sae_lens_with_the_same_outputs(norm, tmp_path):
-    conca, x = tiny.conca(norm=norm), tiny.token_rows().tensor[:24].view(4, 6, -1)
+    conca, x = tiny.conca(kind=norm), tiny.token_rows().tensor[:24].view(4, 6, -1)
     tml.to_sae_lens(conca).save_model(tmp_path)
     sae = sae_lens.SAE.load_from_disk(tmp_path)
     assert sae.training
@@ -41,7 +40,7 @@ def test_conca_saves_loads_and_folds_in_sae_lens_with_the_same_outputs(norm, tmp
 @pytest.mark.parametrize("host", LENS)
 def test_conca_splices_and_passes_run_evals_in_sae_lens(host, site, plain):
     conca, model, ids = (
-        tiny.conca(site, norm="batch"),
+        tiny.conca(site, kind="batch"),
         lens_saes.lens_model(host),
         torch.tensor([[0, 5, 6, 7]]),
     )

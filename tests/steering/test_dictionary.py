@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 import tiny
 import tokmix_lens as tml
-from tiny import TEXTS, assert_close, assert_differs, log_probs
-from tokmix_lens.conca.config import NORMS
+from tiny import TEXTS, VARIANTS, assert_close, assert_differs, log_probs
 
 conca_at = functools.cache(tiny.conca)
-CODES = [70, 3, 41]
+CODES = [17, 3, 10]
+NARROW = 24  # With fewer codes than dimensions, no dictionary's splice is the identity.
 PAIR = [[0, 5, 6, 7, 8], [0, 9, 10]], [[0, 11, 12, 13, 14], [0, 15, 16]]
 
 
@@ -31,10 +31,10 @@ def every_verb(conca, model):
     ]
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("kind", VARIANTS)
 @pytest.mark.parametrize("site", ["embed", 1, "final"])
-def test_splice_puts_the_reconstruction_in_place_and_spares_the_first_position(plain, site, norm):
-    conca = conca_at(site, norm=norm)
+def test_splice_puts_the_reconstruction_in_place_and_spares_the_first_position(plain, site, kind):
+    conca = conca_at(site, kind=kind, width=NARROW)
     before, after = (rows(plain, site, hooks=hooks, include_first=True) for hooks in ([], [conca.splice()]))
     first = torch.tensor(before.rows.position.to_numpy() == 0)
     assert torch.equal(after.tensor[first], before.tensor[first])
@@ -42,10 +42,10 @@ def test_splice_puts_the_reconstruction_in_place_and_spares_the_first_position(p
     assert_differs(after.tensor, before.tensor)
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("kind", VARIANTS)
 @pytest.mark.parametrize("site", [1, "final"])
-def test_codes_reach_their_targets_by_a_move_along_their_vectors(model, site, norm):
-    conca, before = conca_at(site, norm=norm), rows(model, site, PAIR[0])
+def test_codes_reach_their_targets_by_a_move_along_their_vectors(model, site, kind):
+    conca, before = conca_at(site, kind=kind), rows(model, site, PAIR[0])
     source = rows(model, site, PAIR[1])
     for hook, wanted in [
         (conca.ablate(CODES), conca.level("off")[CODES]),
@@ -55,27 +55,27 @@ def test_codes_reach_their_targets_by_a_move_along_their_vectors(model, site, no
     ]:
         after = rows(model, site, PAIR[0], hooks=[hook])
         assert_close(conca.encode(after)[:, CODES], wanted.expand(len(after), -1), 1e-3)
-        move, vectors = conca.read(after) - conca.read(before), conca.decoder[CODES]
+        move, vectors = conca.read(after) - conca.read(before), conca.vectors[CODES]
         assert_close(move @ vectors.pinverse() @ vectors, move, 1e-3)
-        naive = conca.read(before) + (wanted - conca.encode(before)[:, CODES]) @ vectors
+        naive = conca.read(before) + (wanted - conca.encode(before)[:, CODES]) @ conca.decoder[CODES]
         assert_differs(conca.encode(naive)[:, CODES], wanted, 0.1)
 
 
 @given(
-    norm=st.sampled_from(NORMS),
+    kind=st.sampled_from(VARIANTS),
     codes=st.lists(st.integers(0, 127), min_size=1, max_size=6, unique=True),
     start=st.integers(0, 1000),
 )
-def test_any_few_codes_can_be_taken_from_any_rows(norm, codes, start):
-    conca, every = conca_at(norm=norm), tiny.token_rows().tensor
+def test_any_few_codes_can_be_taken_from_any_rows(kind, codes, start):
+    conca, every = conca_at(kind=kind), tiny.token_rows().tensor
     x, source = every[None, start : start + 9], every[start + 50]
     edited = conca.patch(codes, source, include_first=True)(x)
     assert_close(conca.encode(edited)[0, :, codes], conca.encode(source)[codes].expand(9, -1), 1e-3)
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_an_edit_that_changes_no_code_changes_no_logit(model, norm):
-    conca, own = conca_at(norm=norm), rows(model, 1)
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_an_edit_that_changes_no_code_changes_no_logit(model, kind):
+    conca, own = conca_at(kind=kind, width=NARROW), rows(model, 1)
     clean, last = log_probs(model), conca.encode(tml.capture(model, TEXTS[1], 1))[0, CODES]
     for hook in (conca.patch(CODES, own), conca.patch(None, own), conca.steer(3, alpha=0)):
         assert_close(log_probs(model, hooks=[hook]), clean)
@@ -87,7 +87,7 @@ def test_an_edit_that_changes_no_code_changes_no_logit(model, norm):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 @pytest.mark.parametrize("site", [1, "final"])
 def test_pitfall_9_every_verb_acts_alike_on_raw_and_processed_weights(site, architecture, made_on):
-    conca, raw = conca_at(site, made_on, architecture), tiny.build("transformers", architecture)
+    conca, raw = conca_at(site, made_on, architecture, width=NARROW), tiny.build("transformers", architecture)
     wanted = [log_probs(raw, hooks=[hook]) for hook in every_verb(conca, raw)]
     for host in tiny.HOSTS[1:]:
         model = tiny.build(host, architecture)
@@ -98,7 +98,7 @@ def test_pitfall_9_every_verb_acts_alike_on_raw_and_processed_weights(site, arch
 
 
 def test_at_final_results_come_in_the_coordinates_of_the_activations_given():
-    conca, processed = conca_at("final"), tiny.build("bridge-processed")
+    conca, processed = conca_at("final", width=NARROW), tiny.build("bridge-processed")
     acts, spliced = (rows(processed, "final", hooks=hooks) for hooks in ([], [conca.splice()]))
     for found in (conca(acts), conca.decode(conca.encode(acts)), conca.decode(conca.encode(acts) * 1, acts)):
         assert_close(found, spliced.tensor)
@@ -136,7 +136,7 @@ def test_hooks_on_the_same_codes_replace_each_other_and_others_compose(plain):
     tml.clear_hooks(plain)
     wanted = [conca.direction(3).steer(alpha=2), conca.direction(4).steer(), conca.clamp([1, 2], 0)]
     assert_close(found, log_probs(plain, hooks=wanted))
-    assert torch.equal(conca.direction(3).vector, conca.decoder[3])
+    assert torch.equal(conca.direction(3).vector, conca.vectors[3])
 
 
 @pytest.mark.parametrize("site", [1, "final"])
@@ -162,7 +162,7 @@ def test_recorded_codes_take_gradients_and_disturb_nothing(model, site):
 
     length = torch.zeros((), requires_grad=True)
     run(conca.steer(CODES[0], length, units="raw", include_first=False))[1].backward()
-    assert_close(seen.grad[:, 0].sum(), length.grad * conca.decoder[CODES[0]].norm())
+    assert_close(seen.grad[:, 0].sum(), length.grad * conca.vectors[CODES[0]].norm())
     assert torch.autograd.grad(seen.codes.sum(), watched)[0].abs() > 1e-3
 
 
@@ -175,9 +175,9 @@ def test_a_recording_keeps_no_graph_unless_asked(plain):
         _ = seen.grad
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_gradients_through_a_clamp_are_exact(norm):
-    conca = tiny.conca(norm=norm).double()
+@pytest.mark.parametrize("kind", VARIANTS)
+def test_gradients_through_a_clamp_are_exact(kind):
+    conca = tiny.conca(kind=kind).double()
     x = tiny.token_rows().tensor[None, :2].double().requires_grad_()
     to = torch.tensor([2.0, -1.0, 0.3], dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x, to: conca.clamp(CODES, to, include_first=True)(x), (x, to))
@@ -211,7 +211,7 @@ def test_a_dictionary_from_a_plain_tensor_needs_a_site(plain):
         (lambda c, m: c.splice(site=0), "site 1, not site 0"),
         (lambda c, m: c.encode(tiny.token_rows(0)), "site 0, not site 1"),
         (lambda c, m: c.decode(torch.ones(5)), "width 128"),
-        (lambda c, m: log_probs(m, hooks=[c.clamp(3, 1000.0)]), "a norm bounds"),
+        (lambda c, m: log_probs(m, hooks=[conca_at(kind="layer").clamp(3, 1000.0)]), "a norm bounds"),
         (lambda c, m: log_probs(tiny.build("transformers", seed=1), hooks=[c.splice()]), "another model"),
     ],
 )

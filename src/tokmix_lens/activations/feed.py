@@ -13,6 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tokmix_lens.activations.live import Live
+from tokmix_lens.activations.outsized import shortened, usual_norm, without_outsized
 from tokmix_lens.activations.rows import Activations, Numbers, read_rows
 from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, pile_rows, serve
 from tokmix_lens.core.checks import check_finite
@@ -22,7 +23,7 @@ from tokmix_lens.core.ranks import ALONE, Ranks
 Rows = Float[Tensor, "n d_model"]
 _WHAT = "The training rows"
 _MOST_HELD_OUT = 8192
-_SAMPLE_ROWS = 16384
+SAMPLE_ROWS = 16384
 _FEWEST_ROWS = 4
 
 
@@ -47,13 +48,23 @@ class Feed:
 
 
 class Standardiser:
-    """Rows as a trainer sees them: without what the model ignores, centred, and scaled by one number."""
+    """Rows as a trainer sees them: without what the model ignores, centred, and scaled by one number.
+
+    Outsized rows have no say in the centre or the scale. `shorten` also cuts them to the usual length.
+    """
 
     def __init__(
-        self, feed: Feed, device: torch.device, standardise: bool = True, clip: float | None = None
+        self,
+        feed: Feed,
+        device: torch.device,
+        standardise: bool = True,
+        clip: float | None = None,
+        shorten: bool = False,
     ) -> None:
         self._origin, self._clip = feed.origin, clip
         sample = self._as_seen(feed.sample.to(device))
+        self._usual = usual_norm(sample) if shorten else None
+        sample = without_outsized(sample)
         self.centre = sample.mean(dim=0)
         self.scale = (sample - self.centre).square().mean().sqrt()
         if not 0 < self.scale < torch.inf:
@@ -64,7 +75,10 @@ class Standardiser:
             self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
 
     def __call__(self, rows: Rows) -> Rows:
-        return (self._as_seen(rows.to(self.centre.device)) - self.centre).div_(self.scale)
+        rows = self._as_seen(rows.to(self.centre.device))
+        return ((rows if self._usual is None else shortened(rows, self._usual)) - self.centre).div_(
+            self.scale
+        )
 
     def _as_seen(self, rows: Rows) -> Rows:
         rows = rows if self._clip is None else rows.clamp(-self._clip, self._clip)
@@ -128,7 +142,7 @@ class _Table:
             self.data = rows
 
     def sample(self) -> Rows:
-        chosen = np.random.default_rng(0).choice(self.size, min(self.size, _SAMPLE_ROWS), replace=False)
+        chosen = np.random.default_rng(0).choice(self.size, min(self.size, SAMPLE_ROWS), replace=False)
         return self.read(np.sort(chosen))[0]
 
     def feed(self, memory: int) -> Feed:

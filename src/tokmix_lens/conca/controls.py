@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from tokmix_lens.activations.feed import Feed, Standardiser, feed_of
+from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.module import LEVELS, ConCA
+from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.run import Run
-from tokmix_lens.core.checks import check_choice
-from tokmix_lens.core.kernels import sorted_rows
+from tokmix_lens.steering.dense_dictionary import DenseDictionary
 from tokmix_lens.steering.dictionary import Dictionary, Rows
 from tokmix_lens.steering.reach import Readout
 
@@ -20,7 +20,7 @@ NAMES = ("neurons", "pca", "untrained", "untrained-covariance", "untrained-data"
 _CPU = torch.device("cpu")
 
 
-class Basis(Dictionary):
+class Basis(DenseDictionary):
     """Coordinates along orthonormal axes, centred and scaled by one number to a mean square of 1."""
 
     def __init__(self, axes: Float[Tensor, "n_codes d_model"], feed: Feed) -> None:
@@ -34,15 +34,8 @@ class Basis(Dictionary):
                 units.centre,
             )
         )
-        ranked = sorted_rows(self.encode(feed.sample.cpu()).T)
-        self._levels = {
-            name: ranked[:, round(share * (len(feed.sample) - 1))].clone() for name, share in LEVELS.items()
-        }
+        self.measure_levels(feed.sample)
         self.eval()
-
-    def level(self, name: str) -> Float[Tensor, "n_codes"]:
-        check_choice("name", name, tuple(LEVELS))
-        return self._levels[name].to(self.decoder, copy=True)
 
     def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
         return (rows - self.centre) @ (self.encoder if codes is None else self.encoder[codes]).T
@@ -56,7 +49,7 @@ class Basis(Dictionary):
 
 
 def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictionary]:
-    """The five controls, from the mean and covariance of up to 16,384 of these rows.
+    """The five controls, from the mean and covariance of up to 16,384 of these rows, less the outsized ones.
 
     Args:
         data: As in `train_conca`.
@@ -69,7 +62,7 @@ def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictio
         `"untrained-data"`, the default ConCA at its first step, whose encoder is some of the rows.
     """
     feed = feed_of(data)
-    rows = Standardiser(feed, _CPU)(feed.sample).double()
+    rows = Standardiser(feed, _CPU)(without_outsized(feed.sample)).double()
     covariance, flat = rows.T @ rows / len(rows), feed.origin.flat_direction() if feed.origin else None
     # Along a LayerNorm's flat direction there is only rounding, which must not become a code.
     variances, axes = torch.linalg.eigh(covariance if flat is None else covariance - flat.outer(flat))

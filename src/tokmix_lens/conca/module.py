@@ -1,11 +1,11 @@
 """A ConCA dictionary, ready for raw activations."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -16,17 +16,16 @@ from tokmix_lens.conca.collapsed import tiles
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.weights import normalise_groups
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import check_choice
-from tokmix_lens.core.kernels import product, sorted_rows
+from tokmix_lens.core.kernels import product
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
-from tokmix_lens.steering.dictionary import Dictionary, Rows
+from tokmix_lens.steering.dense_dictionary import DenseDictionary
+from tokmix_lens.steering.dictionary import Rows
 from tokmix_lens.steering.reach import Readout, RowScales
 
 KIND = "conca"
-QUANTILES = (0.0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1.0)
-LEVELS = {"off": 0.5, "on": 0.99}
 _WEIGHTS = ("centre", "encoder", "bias", "gain", "shift", "decoder", "offset")
+_MEASURED = ("code_quantiles", "code_vectors")
 
 
 class _Collapsed(NamedTuple):
@@ -38,7 +37,7 @@ class _Collapsed(NamedTuple):
     offset: Float[Tensor, "d_model"]
 
 
-class ConCA(Dictionary):
+class ConCA(DenseDictionary):
     """Codes `gain * R((h - centre) @ encoder.T + bias) + shift`, decoded as `z @ decoder + offset`.
 
     `train_conca` makes one, and `load` reads one. `R` is LayerNorm or GroupNorm. BatchNorm's statistics and
@@ -57,7 +56,6 @@ class ConCA(Dictionary):
     gain: Float[Tensor, "n_codes"]
     shift: Float[Tensor, "n_codes"]
     offset: Float[Tensor, "d_model"]
-    code_quantiles: Float[Tensor, "n_codes levels"]
 
     def __init__(
         self,
@@ -72,7 +70,7 @@ class ConCA(Dictionary):
         self.n_groups = max(1, config.n_groups)
         for name in _WEIGHTS:
             self.register_parameter(name, nn.Parameter(tensors[name].contiguous(), requires_grad=False))
-        self.register_buffer("code_quantiles", tensors.get("code_quantiles"))
+        self.code_quantiles, self.code_vectors = map(tensors.get, _MEASURED)  # type: ignore[assignment]
         self.resumable: dict[str, Any] | None = None
         self._cache: tuple[Any, list[float], _Collapsed] | None = None
         self.eval()
@@ -81,33 +79,6 @@ class ConCA(Dictionary):
     def finished(self) -> bool:
         """Whether training reached `config.steps`."""
         return self.step >= self.config.steps
-
-    @property
-    def quantiles(self) -> pd.DataFrame:
-        """A row for each code: its quantiles over a sample of the training rows."""
-        return pd.DataFrame(self.code_quantiles.float().cpu().numpy(), columns=QUANTILES).rename_axis("code")
-
-    def level(self, name: str) -> Float[Tensor, "n_codes"]:
-        """`"off"` is a code's median, as most tokens lack any one concept; `"on"`, its 99th percentile."""
-        check_choice("name", name, tuple(LEVELS))
-        return self.code_quantiles[:, QUANTILES.index(LEVELS[name])].clone()
-
-    @torch.no_grad()
-    def measure_levels(self, rows: Rows) -> None:
-        """Take the quantiles, and so the levels, from these rows."""
-        rows, found = rows.to(self.decoder) - self.centre, []
-        columns, scales = (
-            rows.T.contiguous(),
-            [self._scales([g]).with_slopes(rows)[0].T for g in range(self.config.n_groups)],
-        )
-        places = np.round(np.array(QUANTILES) * (len(rows) - 1)).astype(int)
-        for tile in tiles(0, self.n_codes, 1024):
-            readout = self.readout(list(range(tile.start, tile.stop)))
-            z = product(readout.weight, columns).add_(readout.bias[:, None])
-            if scales:
-                z /= torch.cat(scales)[torch.arange(tile.start, tile.stop) // self._group_size]
-            found.append(sorted_rows(z)[:, places] + readout.shift[:, None])
-        self.code_quantiles = torch.cat(found)
 
     def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
         if codes is not None:
@@ -153,9 +124,9 @@ class ConCA(Dictionary):
         saved, folder = self.to_saved(), Path(path).expanduser()
         if self.resumable is None and (saving.manifest_of(folder).get("fields") or {}).get("resumable"):
             run = saving.read(folder, KIND).tensors
-            if not all(torch.equal(run[name], tensor.cpu()) for name, tensor in saved.tensors.items()):
+            if not all(torch.equal(run[name], tensor.cpu()) for name, tensor in self.named_parameters()):
                 raise FileExistsError(f"{folder} holds a training run's checkpoint. Save to another folder.")
-            saved = saving.Saved(KIND, saved.fields | {"resumable": True}, run)
+            saved = saving.Saved(KIND, saved.fields | {"resumable": True}, run | saved.tensors)
         return saving.write(folder, saved)
 
     def to_saved(self) -> saving.Saved:
@@ -174,7 +145,7 @@ class ConCA(Dictionary):
     def from_saved(cls, saved: saving.Saved) -> "ConCA":
         _, fields, tensors = saved
         try:
-            config = ConCAConfig(**fields["config"])
+            config = ConCAConfig.from_json(fields["config"])
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"This dictionary is of a variant that is not known ({error}) Upgrade tokmix_lens."
@@ -190,6 +161,18 @@ class ConCA(Dictionary):
     def extra_repr(self) -> str:
         steps = f"steps={self.step}" + ("" if self.finished else f" of {self.config.steps}")
         return f"{super().extra_repr()}, {self.config.describe()}, {steps}"
+
+    def _tiles_of_codes(self, rows: Rows) -> Iterator[Float[Tensor, "tile n"]]:
+        # The scales cost as much as a tile, so all tiles share them.
+        rows = rows - self.centre
+        columns = rows.T.contiguous()
+        scales = [self._scales([g]).with_slopes(rows)[0].T for g in range(self.config.n_groups)]
+        for tile in tiles(0, self.n_codes, 1024):
+            readout = self.readout(list(range(tile.start, tile.stop)))
+            z = product(readout.weight, columns).add_(readout.bias[:, None])
+            if scales:
+                z /= torch.cat(scales)[torch.arange(tile.start, tile.stop) // self._group_size]
+            yield z.add_(readout.shift[:, None])
 
     @property
     def _group_size(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tokmix_lens.activations.feed import Feed, Rows, Standardiser
+from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.conca.collapsed import collapsed_step
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.module import ConCA
@@ -16,7 +17,7 @@ from tokmix_lens.conca.plain import plain_step
 from tokmix_lens.conca.posterior import best_decoder, posterior_step, start_from
 from tokmix_lens.conca.weights import Weights, initial_weights, share_of
 from tokmix_lens.core.checks import check_memory
-from tokmix_lens.core.kernels import product
+from tokmix_lens.core.kernels import multiplies_bfloat16, product
 from tokmix_lens.core.ranks import ALONE, Ranks
 
 _ADAM: dict[str, Any] = {
@@ -54,7 +55,9 @@ class Run:
 
     def __init__(self, config: ConCAConfig, feed: Feed, device: torch.device, ranks: Ranks = ALONE) -> None:
         self.config, self.origin, self.ranks, self.step = config, feed.origin, ranks, 0
-        self.units, self.device = Standardiser(feed, device, config.standardise, config.clip), device
+        ours, self.device, self._sample = config.objective == "posterior", device, feed.sample
+        # The paper's objective must see outsized rows whole to learn to rebuild them. Ours is exact anyway.
+        self.units = Standardiser(feed, device, config.standardise, config.clip, shorten=ours)
         d_model = feed.sample.shape[1]
         self.step_function = choose_step(config, d_model, device.type, ranks.size)
         # Weights, gradients, Adam's two moments, the average and the result; and the plain step's codes.
@@ -65,17 +68,13 @@ class Run:
             "Lower width or batch_size.",
             device,
         )
-        self._moments = None
-        if config.norm == "batch":
-            rows = self.units(feed.sample)
-            self._moments = rows.mean(dim=0), rows.T.cov(correction=0).reshape(d_model, d_model)
-        ours = config.objective == "posterior"
-        first = start_from(rows, config) if ours else initial_weights(config, d_model)
+        self._moments = self._batch_moments()
+        first = start_from(self.units(feed.sample), config) if ours else initial_weights(config, d_model)
         self.weights = Weights(*(weight.to(device) for weight in first))
         self.gradients, self._first, self._second = (
             Weights(*map(torch.zeros_like, self.weights)) for _ in range(3)
         )
-        self._half = config.mixed_precision and device.type == "cuda"
+        self._half = config.mixed_precision and multiplies_bfloat16(device)
         self._average = Weights(*map(Tensor.clone, self.weights)) if config.average else None
         self._rates = {"encoder": 1.0} | (
             {} if ours else {"decoder": config.decoder_length(d_model), "offset": 1.0}
@@ -152,4 +151,12 @@ class Run:
         """Go on from a checkpoint."""
         for name, tensor in self.state().items():
             tensor.copy_(state[name])
-        self.step = step
+        self.step, self._moments = step, self._batch_moments()
+
+    def _batch_moments(self) -> tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model d_model"]] | None:
+        """The mean and covariance that take a batch's place in the finished dictionary's BatchNorm."""
+        if not self.config.normalises_by_batch:
+            return None
+        ours = self.config.objective == "posterior"
+        rows = self.units(without_outsized(self._sample) if ours else self._sample)
+        return rows.mean(dim=0), rows.T.cov(correction=0).reshape(rows.shape[1], rows.shape[1])

@@ -13,6 +13,7 @@ from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.kernels import product
 from tokmix_lens.evals.inputs import codes_of
 from tokmix_lens.steering.dictionary import Codes, Dictionary
+from tokmix_lens.steering.reconstruction import outsized_among
 
 _ENTRIES_AT_ONCE = 2**27
 
@@ -35,14 +36,14 @@ def align(
     Args:
         a: Any dictionary.
         b: Another at the same site. Pass a control here to see what chance gives.
-        acts: Activations or a tensor, of which up to `max_rows` are drawn.
+        acts: Activations or a tensor, of which up to `max_rows` are drawn. Outsized ones are left out.
         codes: By default all of `a`'s.
         max_rows: The most rows to use.
         seed: Fixes the draw.
 
     Returns:
         `code`; its `match`, which is missing for a code that never varies; their held-out `correlation`,
-        signed; and the `cosine` of their decoder vectors.
+        signed; and the `cosine` of their `vectors`.
     """
     if len(acts) < 8:
         raise ValueError(f"Aligning needs at least 8 rows, but has {len(acts)}. Capture more.")
@@ -50,7 +51,8 @@ def align(
     drawn = torch.randperm(len(acts), generator=torch.Generator().manual_seed(seed))[
         : max(8, check_count("max_rows", max_rows))
     ]
-    halves = [acts[half] for half in drawn.sort().values.chunk(2)]
+    drawn = drawn.sort().values
+    halves = [acts[half] for half in drawn[~outsized_among(a, acts[drawn])].chunk(2)]
     device, match, found = b.decoder.device, [], []
     # Of b, a block of codes at a time would need every row encoded again, so its codes are held whole.
     theirs = [_unit_columns(codes_of(b, half)) for half in halves]
@@ -74,8 +76,8 @@ def _unit_columns(z: Float[Tensor, "n k"]) -> Float[Tensor, "n k"]:
 
 
 def _vectors(dictionary: Dictionary, codes: Tensor, acts: Any) -> Float[Tensor, "k d_model"]:
-    """Unit decoder vectors, as the activations' model sees them."""
-    vectors = dictionary.decoder[codes].cpu().float()
+    """The codes' vectors at length 1, as the activations' model sees them."""
+    vectors = dictionary.vectors[codes].cpu().float()
     if isinstance(acts, Activations):
         conversion = dictionary.origin.conversion_from(acts.origin) if dictionary.origin else None
         vectors = acts.origin.as_seen(vectors / conversion[0] if conversion else vectors)

@@ -18,14 +18,14 @@ _TOP = 10
 
 @torch.no_grad()
 def nearest_features(direction: Direction, dictionary: Dictionary, n: int = 10) -> pd.DataFrame:
-    """The `n` codes whose decoder vectors have the largest `cosine` with a direction."""
+    """The `n` codes whose `vectors` have the largest `cosine` with a direction."""
     space = Space(direction, dictionary)
     best = space.cosines(direction.vector[None])[0].topk(min(check_count("n", n), dictionary.n_codes))
     return pd.DataFrame({"code": best.indices.cpu().numpy(), "cosine": best.values.cpu().numpy()})
 
 
 class Space:
-    """A dictionary's unit decoder vectors, in a direction's coordinates and as the model sees them."""
+    """A dictionary's `vectors` at length 1, in a direction's coordinates and as the model sees them."""
 
     def __init__(self, direction: Direction, dictionary: Dictionary) -> None:
         if not isinstance(direction, Direction) or not isinstance(dictionary, Dictionary):
@@ -36,7 +36,7 @@ class Space:
         if direction.site is None and dictionary.site is not None:
             direction = direction.at(dictionary.site)
         self.dictionary, self._origin = dictionary, direction.origin or dictionary.origin
-        remedy, vectors = "Use a direction and a dictionary of one site.", dictionary.decoder.float()
+        remedy, vectors = "Use a direction and a dictionary of one site.", dictionary.vectors.float()
         site = dictionary.site if dictionary.site is not None else direction.site
         if direction.origin is not None:
             dictionary.check_origin(direction.origin)

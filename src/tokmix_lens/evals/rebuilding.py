@@ -17,21 +17,26 @@ def reconstruction(
     """The error in three units, and `l0` for a sparse dictionary. Intervals are over texts.
 
     `mse` is a row's squared error summed over dimensions, `error_norm` the length of its error, both in raw
-    units; `fvu` is `mse` as a share of the variance about the mean.
+    units; `fvu` is `mse` as a share of the variance about the mean. Rows that are over four times as long as
+    the median are left out of all these. If there are any, `outsized_rows` is their share.
     """
-    error, variance = row_errors(dictionary, acts, batch_size).numpy()
-    text, names = pd.factorize(acts.rows["text"] if isinstance(acts, Activations) else np.arange(len(error)))
+    errors, outsized = (part.numpy() for part in row_errors(dictionary, acts, batch_size))
+    owners = acts.rows["text"].to_numpy() if isinstance(acts, Activations) else np.arange(len(outsized))
+    (error, variance), (text, names) = errors, pd.factorize(owners[~outsized])
     by_row = {"mse": error, "error_norm": np.sqrt(error), "fvu": error}
     if dictionary.sparse:
         counts = [
             dictionary.encode_rows(rows).count_nonzero(dim=1)
             for rows in batches_for(dictionary, acts, batch_size)
         ]
-        by_row["l0"] = torch.cat(counts).cpu().numpy()
+        by_row["l0"] = torch.cat(counts).cpu().numpy()[~outsized]
     tables = [
         scores(
             metric, names, np.bincount(text, values), np.bincount(text, variance if metric == "fvu" else None)
         )
         for metric, values in by_row.items()
     ]
+    if outsized.any():
+        text, names = pd.factorize(owners)
+        tables.append(scores("outsized_rows", names, np.bincount(text, outsized), np.bincount(text)))
     return summarised(pd.concat(tables), detail)

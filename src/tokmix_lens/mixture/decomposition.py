@@ -65,7 +65,7 @@ def decompose(
 
     Args:
         vectors: A tensor `[d_model]` or `[n, d_model]`, `Activations`, a `Direction`, a list of directions of
-            one site, or a `Dictionary` for its decoder vectors.
+            one site, or a `Dictionary` for its `vectors`.
         head: From `unembedding(model)`, or any `[vocab, d_model]` matrix.
         k: The most tokens for each vector: 25 unless `lasso` is given.
         lasso: In place of `k`, the penalty in the paper's equation 11,
@@ -174,7 +174,7 @@ def _read(vectors: Any, codes: Codes | None, width: int) -> tuple[Tensor, Any, O
         chosen = range(vectors.n_codes) if codes is None else vectors.check_codes(codes)
         single = codes is not None and not isinstance(getattr(codes, "tolist", lambda: codes)(), Iterable)
         rows = read_rows(
-            vectors.decoder[chosen[0] if single else list(chosen)], None, width, "The codes' vectors"
+            vectors.vectors[chosen[0] if single else list(chosen)], None, width, "The codes' vectors"
         )
         return rows, [f"code {code}" for code in chosen], vectors.origin, vectors.site
     if codes is not None:

@@ -62,7 +62,7 @@ def save_browser(
     """
     check_page(path)
     cards, _ = _cards(model, dictionary, codes, acts, sae, contexts, k, progress)
-    note = "Each card has a code's decoder vector as tokens, and the contexts in which it is highest."
+    note = "Each card has a code's direction as tokens, and the contexts in which it is highest."
     title = f"{type(dictionary).__name__} codes: {place(dictionary.origin, dictionary.site)}"
     return write_page(path, "browser.html", title=title, note=note, cards=cards)
 
@@ -90,7 +90,7 @@ def _cards(
         )
     check_count("k", k)
     bound = dictionary.check(model)
-    vectors = dictionary.decoder[chosen]
+    vectors = dictionary.vectors[chosen]
     alive = [code for code, length in zip(chosen, vectors.norm(dim=1).tolist(), strict=True) if length > 0]
     nearest: list[Any] = [[]] * len(chosen)
     if sae is not None:

@@ -12,12 +12,11 @@ from sae_lens import SAE
 from torch import Tensor
 
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.origin import Origin
-from tokmix_lens.saes.metadata import Expectations
-from tokmix_lens.saes.reach import SparseReadout, reach_sparse
+from tokmix_lens.saes.metadata import Expectations, without_local_paths
 from tokmix_lens.steering.dictionary import Dictionary, Inputs, Rows
-from tokmix_lens.steering.reconstruction import batches_for
+from tokmix_lens.steering.reconstruction import batches_for, outsized_among
 
 KIND = "sae"
 _BY_ROW = ("layer_norm", "constant_norm_rescale")
@@ -77,40 +76,21 @@ class SAEDictionary(Dictionary):
 
     @torch.no_grad()
     def measure_levels(self, x: Inputs) -> None:
-        """Take each code's `"on"` level from these rows."""
-        highest = self.level("off")
+        """Take each code's `"on"` level from these rows. Outsized ones count only if no other turns it on."""
+        outsized, start = outsized_among(self, x).to(self.decoder.device), 0
+        ordinary, overall = self.level("off"), self.level("off")
         for rows in batches_for(self, x, max(64, 2**24 // self.n_codes)):
-            highest = torch.maximum(highest, self.encode_rows(rows).amax(dim=0))
-        self.highest = highest
-
-    def reach(
-        self, rows: Rows, codes: list[int], now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
-    ) -> Rows:
-        sae: Any = self.sae
-        weight = (sae.W_enc.T if getattr(sae, "W_enc", None) is not None else sae.W_dec)[codes]
-        bias = getattr(sae, "b_mag", getattr(sae, "b_enc", None))
-        weight = weight * sae.r_mag[codes, None].exp() if hasattr(sae, "r_mag") else weight
-
-        def before_gate(x: Rows) -> Float[Tensor, "n k"]:
-            return sae.process_sae_in(self._centred(x)) @ weight.T + (0 if bias is None else bias[codes])
-
-        vectors = self.decoder[codes]
-        felt = vectors - vectors.mean(dim=1, keepdim=True) if self._ignores_mean else vectors
-        readout = SparseReadout(
-            lambda x: self.encode_rows(x, codes), before_gate, self.row_scales, felt, weight
-        )
-        change, missed, gated = reach_sparse(readout, rows, vectors, now, wanted)
-        if missed.any():
-            raise self.out_of_reach(codes, wanted[missed][0])
-        if gated.any():
-            warnings.warn(
-                f"The stream was moved to give codes {listing(codes)} their targets, but at some tokens the "
-                "SAE's own threshold or top-k turns so low a value to zero when it is encoded again.",
-                stacklevel=2,
+            z, left_out, start = (
+                self.encode_rows(rows),
+                outsized[start : start + len(rows)],
+                start + len(rows),
             )
-        return change
+            overall = torch.maximum(overall, z.amax(dim=0))
+            ordinary = torch.maximum(ordinary, z.masked_fill_(left_out[:, None], 0).amax(dim=0))
+        self.highest = torch.where(ordinary > 0, ordinary, overall)
 
     def check_origin(self, found: Origin) -> None:
+        self.expects.check_positions()
         if self.origin is None:
             self.expects.check_name(found)
             self.check_processing(found)
@@ -135,7 +115,7 @@ class SAEDictionary(Dictionary):
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a folder that `load` reads. For SAE-Lens's own format, use `to_sae_lens(sae).save_model`."""
         fields = {
-            "config": self.sae.cfg.to_dict(),
+            "config": without_local_paths(self.sae.cfg.to_dict()),
             "history": self.history.to_dict("list"),
             "finished": self.finished,
         }

@@ -1,5 +1,6 @@
 """ConCA as a SAE-Lens architecture."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -9,13 +10,14 @@ from sae_lens import SAE, SAEConfig
 from torch import Tensor, nn
 
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.module import QUANTILES, ConCA
+from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.weights import normalise_groups
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.hosts.bridge import BridgeHost
 from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.saes.adapter import SAEDictionary, assembled
-from tokmix_lens.saes.metadata import Expectations, metadata_of
+from tokmix_lens.saes.metadata import Expectations, metadata_of, without_local_paths
+from tokmix_lens.steering.dense_dictionary import QUANTILES
 
 _NAMES = {"bias": "b_enc", "decoder": "W_dec", "offset": "b_dec", "encoder": "W_enc"}
 
@@ -27,6 +29,7 @@ class ConCASAEConfig(SAEConfig):
     apply_b_dec_to_input: bool = False
     settings: dict[str, Any] = field(default_factory=dict)
     step: int = 0
+    has_code_vectors: bool = False
 
     @classmethod
     def architecture(cls) -> str:
@@ -41,16 +44,20 @@ class ConCASAE(SAE[ConCASAEConfig]):
     shift: nn.Parameter
     centre: nn.Parameter
     code_quantiles: Float[Tensor, "n_codes levels"]
+    code_vectors: Float[Tensor, "n_codes d_model"] | None
 
     def initialize_weights(self) -> None:
         super().initialize_weights()
-        self.n_groups = ConCAConfig(**self.cfg.settings | {"width": self.cfg.d_sae}).n_groups
+        self.n_groups = ConCAConfig.from_json(self.cfg.settings | {"width": self.cfg.d_sae}).n_groups
         self.b_enc, self.shift = (nn.Parameter(self.b_dec.new_zeros(self.cfg.d_sae)) for _ in range(2))
         self.gain, self.centre = (
             nn.Parameter(torch.ones_like(self.shift)),
             nn.Parameter(torch.zeros_like(self.b_dec)),
         )
         self.register_buffer("code_quantiles", self.b_dec.new_zeros(self.cfg.d_sae, len(QUANTILES)))
+        self.register_buffer(
+            "code_vectors", torch.zeros_like(self.W_dec) if self.cfg.has_code_vectors else None
+        )
 
     def encode(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch n_codes"]:
         z = self.hook_sae_acts_pre((self.process_sae_in(x) - self.centre) @ self.W_enc + self.b_enc)
@@ -68,17 +75,24 @@ class ConCASAE(SAE[ConCASAEConfig]):
         self.W_dec.data = self.W_dec / lengths[:, None]
         self.gain.data, self.shift.data = self.gain * lengths, self.shift * lengths
         self.code_quantiles = self.code_quantiles * lengths[:, None]
+        self._convert_vectors(lambda vectors: vectors / lengths[:, None])
         return lengths
 
     def fold_activation_norm_scaling_factor(self, scaling_factor: float) -> None:
         super().fold_activation_norm_scaling_factor(scaling_factor)
         self.centre.data /= scaling_factor
+        self._convert_vectors(lambda vectors: vectors / scaling_factor)
 
     def fold_activation_whitening(
         self, mean: Tensor, whitening_matrix: Tensor, unwhitening_matrix: Tensor
     ) -> None:
         super().fold_activation_whitening(mean, whitening_matrix, unwhitening_matrix)
         self.centre.data = self.centre.data @ unwhitening_matrix.to(self.centre)
+        self._convert_vectors(lambda vectors: vectors @ unwhitening_matrix.to(vectors))
+
+    def _convert_vectors(self, as_the_decoder: Callable[[Tensor], Tensor]) -> None:
+        if self.code_vectors is not None:
+            self.code_vectors = as_the_decoder(self.code_vectors)
 
     def to_conca(self) -> ConCA:
         """The dictionary that this was exported from."""
@@ -87,7 +101,9 @@ class ConCASAE(SAE[ConCASAEConfig]):
             ours.get(name, name): t.T if name == "W_enc" else t for name, t in self.state_dict().items()
         }
         expects = Expectations.of(self.cfg.metadata)
-        return ConCA(ConCAConfig(**self.cfg.settings), tensors, expects.origin, expects.site, self.cfg.step)
+        return ConCA(
+            ConCAConfig.from_json(self.cfg.settings), tensors, expects.origin, expects.site, self.cfg.step
+        )
 
 
 def to_sae_lens(dictionary: ConCA | SAEDictionary, *, model: Any = None) -> SAE[Any]:
@@ -97,13 +113,14 @@ def to_sae_lens(dictionary: ConCA | SAEDictionary, *, model: Any = None) -> SAE[
     ignores `hook_resid_post` in `run_evals`.
     """
     if isinstance(dictionary, SAEDictionary):
-        sae = assembled(dictionary.sae.cfg.to_dict(), dictionary.sae.state_dict())
+        sae = assembled(without_local_paths(dictionary.sae.cfg.to_dict()), dictionary.sae.state_dict())
     elif isinstance(dictionary, ConCA):
         config = ConCASAEConfig(
             d_in=dictionary.d_model,
             d_sae=dictionary.n_codes,
             settings=asdict(dictionary.config),
             step=dictionary.step,
+            has_code_vectors=dictionary.code_vectors is not None,
             metadata=metadata_of(dictionary.origin, dictionary.site, centred=False),
         )
         weights = {_NAMES.get(n, n): t.T if n == "encoder" else t for n, t in dictionary.state_dict().items()}

@@ -16,7 +16,9 @@ from sae_lens.training.sae_trainer import SAETrainer
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.feed import Standardiser, feed_of
+from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.core.checks import check_choice, check_count, check_memory, listing
+from tokmix_lens.core.kernels import multiplies_bfloat16
 from tokmix_lens.core.ranks import default_device
 from tokmix_lens.core.site import Site
 from tokmix_lens.saes.adapter import SAEDictionary
@@ -79,7 +81,7 @@ def train_sae(
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(seed)
         sae = _untrained(kind, len(units.centre), width, steps, options).to(place)
-    sae.b_dec.data = units(feed.sample).mean(dim=0)
+    sae.b_dec.data = units(without_outsized(feed.sample)).mean(dim=0)
     schedule: dict[str, Any] = {
         "lr_warm_up_steps": min(warmup, steps // 2),
         "lr_decay_steps": steps // 5 * decay,
@@ -90,7 +92,7 @@ def train_sae(
         lr=lr,
         lr_end=lr,
         device=str(place),
-        autocast=place.type == "cuda",
+        autocast=multiplies_bfloat16(place),
         dead_feature_window=min(1000, max(10, steps // 20)),
         **schedule,
     )

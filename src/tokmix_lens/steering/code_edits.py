@@ -92,9 +92,7 @@ class SetCodes(CodeEdit):
             wanted = torch.where(number[:, None] >= 0, wanted, now)
         else:
             wanted = self.target.to(now).expand_as(now)
-        if codes is None:  # Codes that all come from one row need no help to be reached.
-            return (wanted - now) @ dictionary.decoder * dictionary.row_scales(rows)
-        return dictionary.reach(rows, codes, now, wanted)
+        return dictionary.move_rows(rows, codes, now, wanted)
 
 
 class SteerCodes(Steer):

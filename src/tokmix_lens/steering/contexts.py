@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.vocabulary import Vocabulary, readable
-from tokmix_lens.steering.reconstruction import batches_for
+from tokmix_lens.steering.reconstruction import batches_for, outsized_among
 
 _ENTRIES_AT_ONCE = 2**23
 
@@ -67,9 +67,12 @@ def top_contexts(
                 raise ValueError(
                     "Contexts need a row for each token, with its id. Use capture with pool='tokens'."
                 )
-            first = seen
+            first, outsized = seen, outsized_among(dictionary, part)
             for rows in batches_for(dictionary, part, min(8192, max(64, _ENTRIES_AT_ONCE // len(names)))):
-                best.add(dictionary.encode_rows(rows, codes), seen)
+                z = dictionary.encode_rows(rows, codes)
+                if not dictionary.sparse:  # Outsized rows would top half of all dense codes.
+                    z[outsized[seen - first :][: len(rows)].to(z.device)] = -torch.inf
+                best.add(z, seen)
                 seen += len(rows)
                 bar.update(len(rows))
             numbers = np.unique(best.numbers.cpu().numpy())
@@ -81,7 +84,7 @@ def top_contexts(
             places = np.concatenate([places[stays], _places(table, new - (seen - len(table)), window)])
 
     values, numbers = best.values.cpu().numpy(), best.numbers.cpu().numpy()
-    code, rank = np.nonzero(values > 0 if dictionary.sparse else numbers >= 0)
+    code, rank = np.nonzero(values > (0 if dictionary.sparse else -np.inf))
     table = pd.DataFrame({"code": names[code], "rank": rank + 1, "value": values[code, rank]})
     described = _described(places, window, vocabulary).iloc[np.searchsorted(kept, numbers[code, rank])]
     return table.join(described.reset_index(drop=True))

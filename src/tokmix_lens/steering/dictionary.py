@@ -23,13 +23,13 @@ from tokmix_lens.steering.code_edits import SetCodes, Splice, SteerCodes
 from tokmix_lens.steering.code_recording import CodeRecording, record_codes
 from tokmix_lens.steering.contexts import top_contexts
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.steering.reach import Readout
 from tokmix_lens.steering.reconstruction import row_errors
 from tokmix_lens.steering.sources import Source
 
 Codes = int | Sequence[int] | np.ndarray | Tensor
 Inputs = Activations | Float[Tensor, "*batch d_model"] | np.ndarray
 Rows = Float[Tensor, "n d_model"]
+Target = str | float | Sequence[float] | Tensor
 
 
 class Dictionary(nn.Module):
@@ -39,8 +39,8 @@ class Dictionary(nn.Module):
     error, so an edit that changes no code changes no logit. Verbs take the options of `Direction`'s:
     `positions`, `include_first`, `site` and `transfer`.
 
-    A subclass gives `decoder`, `encode_rows`, `decode_rows`, `readout` and `level`. The methods that end in
-    `_rows` take two axes, on the dictionary's device, and check nothing.
+    A subclass gives `decoder`, `encode_rows`, `decode_rows` and `level`. The methods that end in `_rows` take
+    two axes, on the dictionary's device, and check nothing.
     """
 
     decoder: Float[Tensor, "n_codes d_model"]
@@ -63,6 +63,14 @@ class Dictionary(nn.Module):
     @property
     def d_model(self) -> int:
         return self.decoder.shape[1]
+
+    @property
+    def vectors(self) -> Float[Tensor, "n_codes d_model"]:
+        """A row for each code: how the stream moves with one unit of it. The verbs write along these.
+
+        An SAE's are its decoder's rows. A dense dictionary's are measured, by regressing rows on each code.
+        """
+        return self.decoder
 
     @property
     def tokenisation(self) -> dict[str, Any]:
@@ -113,13 +121,16 @@ class Dictionary(nn.Module):
         """How well rows are reconstructed.
 
         Returns `mse`, the squared error of a row in raw units, summed over dimensions, and `fvu`, that
-        error as a share of the rows' variance about their mean.
+        error as a share of the rows' variance about their mean. Rows that are over four times as long as the
+        median are left out of both. If there are any, `outsized_rows` is their share.
         """
-        error, variance = row_errors(self, x, batch_size).mean(dim=1)
-        return {"mse": float(error), "fvu": float(error / variance)}
+        errors, outsized = row_errors(self, x, batch_size)
+        error, variance = errors.mean(dim=1)
+        found = {"mse": float(error), "fvu": float(error / variance)}
+        return found | {"outsized_rows": float(outsized.double().mean())} if outsized.any() else found
 
     def direction(self, codes: Codes) -> Direction:
-        """A code's decoder vector. For several codes, the sum of theirs at length 1 each."""
+        """A code's row of `vectors`. For several codes, the sum of theirs at length 1 each."""
         return self._direction(self.check_codes(codes), None)
 
     def splice(
@@ -140,14 +151,16 @@ class Dictionary(nn.Module):
         hook = self._direction(chosen, options.get("site")).steer(alpha, **options)
         return replace(hook, edit=SteerCodes(self, chosen, hook.edit))  # type: ignore[arg-type]
 
-    def ablate(self, codes: Codes, **options: Any) -> Hook:
-        """A hook that turns codes off: a clamp to their `level("off")`."""
-        return self._set("ablate", codes, "off", **options)
+    def ablate(self, codes: Codes, to: Target = "off", **options: Any) -> Hook:
+        """A hook that turns codes off: a clamp to their `level("off")`, or to `to`."""
+        return self._set("ablate", codes, to, **options)
 
-    def clamp(self, codes: Codes, to: str | float | Sequence[float] | Tensor = "on", **options: Any) -> Hook:
-        """A hook that moves the stream along these codes' vectors until, encoded again, they equal `to`.
+    def clamp(self, codes: Codes, to: Target = "on", **options: Any) -> Hook:
+        """A hook that sets codes to `to`: `"on"`, `"off"`, a number, or a number for each code.
 
-        `to` is `"on"`, `"off"`, a number, or a number for each code. A tensor takes gradients.
+        For an SAE it adds `(to - code)` times the decoder's row, as editing the codes between `encode` and
+        `decode` does. For a dense dictionary it moves the stream along the codes' `vectors` until, encoded
+        again, they equal `to`. A tensor as `to` takes gradients.
         """
         return self._set("clamp", codes, to, **options)
 
@@ -163,9 +176,10 @@ class Dictionary(nn.Module):
     ) -> Hook:
         """A hook that clamps codes to their values in another run. `source` is as in `Direction.patch`.
 
-        With `codes=None` the whole reconstruction is swapped for the source's.
+        With `codes=None`, or a list of them all, the whole reconstruction is swapped for the source's.
         """
-        chosen = () if codes is None else self._settable(codes)
+        whole = codes is None or len(self.check_codes(codes)) == self.n_codes
+        chosen = () if codes is None or whole else self.check_settable(codes)
         if isinstance(source, Activations) and not transfer:
             self.read(source[:1])
         rows = Source(source, None if transfer else self.origin, self.d_model, positions, include_first)
@@ -233,29 +247,15 @@ class Dictionary(nn.Module):
     def reconstruct_rows(self, rows: Rows) -> Rows:
         return self.decode_rows(self.encode_rows(rows))
 
-    def readout(self, codes: list[int]) -> Readout:
-        """How these codes depend on a row."""
-        raise NotImplementedError
-
     def refresh(self) -> None:
         """Drop whatever was derived from weights that have since changed."""
 
-    def reach(
-        self, rows: Rows, codes: list[int], now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
+    def move_rows(
+        self, rows: Rows, codes: list[int] | None, now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
     ) -> Rows:
-        """What to add to rows to take these codes from `now` to `wanted`."""
-        change, reached = self.readout(codes).reach(rows, self.decoder[codes], wanted - now)
-        if not reached.all():
-            raise self.out_of_reach(codes, wanted[~reached][0])
-        return change
-
-    def out_of_reach(self, codes: list[int], wanted: Float[Tensor, "k"]) -> ValueError:
-        """The error for targets that no move attains."""
-        shown = [round(value, 3) for value in wanted.tolist()]
-        return ValueError(
-            f"No move along the decoder takes codes {listing(codes)} to {listing(shown)}: a norm bounds "
-            "codes, and similar codes can't be set apart. Choose fewer codes or a value nearer "
-            "level('on'), or use steer."
+        """What to add to rows to take these codes, or all, from `now` to `wanted`."""
+        return (
+            (wanted - now) @ (self.decoder if codes is None else self.decoder[codes]) * self.row_scales(rows)
         )
 
     def read(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
@@ -286,6 +286,10 @@ class Dictionary(nn.Module):
             )
         return tuple(map(int, chosen))
 
+    def check_settable(self, codes: Codes) -> tuple[int, ...]:
+        """Codes that an edit can set."""
+        return self.check_codes(codes)
+
     def hook(self, edit: Any, positions: Positions, site: Site | None, transfer: bool) -> Hook:
         """The hook that makes an edit of this dictionary."""
         self.refresh()
@@ -308,7 +312,7 @@ class Dictionary(nn.Module):
         return (result - conversion[1].to(result)) / conversion[0].to(result) if conversion else result
 
     def _direction(self, codes: tuple[int, ...], site: Site | None) -> Direction:
-        vectors = self.decoder.detach()[list(codes)]
+        vectors = self.vectors.detach()[list(codes)]
         vector = vectors[0] if len(codes) == 1 else nn.functional.normalize(vectors, dim=1).sum(dim=0)
         return Direction(vector, self._site(site), origin=self.origin, name=f"code {listing(codes)}")
 
@@ -323,7 +327,7 @@ class Dictionary(nn.Module):
         site: Site | None = None,
         transfer: bool = False,
     ) -> Hook:
-        chosen = self._settable(codes)
+        chosen = self.check_settable(codes)
         if isinstance(to, str):
             check_choice("to", to, ("on", "off"))
             to = self.level(to)[list(chosen)]
@@ -338,15 +342,6 @@ class Dictionary(nn.Module):
             )
         where = Positions(positions, include_first)
         return self.hook(SetCodes(self, verb, chosen, where, target), where, site, transfer)
-
-    def _settable(self, codes: Codes) -> tuple[int, ...]:
-        chosen = self.check_codes(codes)
-        if not self.sparse and len(chosen) >= self.d_model:
-            raise ValueError(
-                f"A row of width {self.d_model} can't set {len(chosen)} dense codes apart. Choose fewer; to "
-                "patch them all, pass codes=None."
-            )
-        return chosen
 
     def _site(self, given: Site | None) -> Site:
         site = given if self.site is None else self.site

@@ -1,7 +1,6 @@
-"""Move rows along chosen codes' decoder vectors until those codes, encoded again, are at their targets.
+"""Move rows along given vectors until some dense codes, encoded again, are at their targets.
 
-Adding a code's own shortfall times its vector would not do: in a dense, overcomplete dictionary that
-closes only about `d_model / n_codes` of the gap, and it moves the other chosen codes too.
+Each code's vector also moves the other chosen codes, and under a norm it changes the scale of them all.
 """
 
 from typing import NamedTuple
@@ -11,9 +10,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from tokmix_lens.core.kernels import product
+
 Rows = Float[Tensor, "n d_model"]
 Chosen = Float[Tensor, "n k"]
+Vectors = Float[Tensor, "k d_model"]
 _MOST_ITERATIONS = 60
+_ROUNDING, _LARGEST_MISS = 1e-4, 0.01
+_LONGEST_DETOUR = 4  # Times the move that would do if the scale stayed as it is.
 
 
 class RowScales(NamedTuple):
@@ -41,17 +45,39 @@ class Readout(NamedTuple):
 
     def read(self, rows: Rows) -> Chosen:
         rows = rows - self.centre
-        codes = torch.addmm(self.bias, rows, self.weight.T)
+        codes = product(rows, self.weight.T) + self.bias
         return (
             codes / self.scales.with_slopes(rows)[0][:, self.group] if self.scales else codes
         ) + self.shift
 
     def reach(
-        self, rows: Rows, vectors: Float[Tensor, "k d_model"], gap: Chosen
+        self, rows: Rows, vectors: Vectors, decoder: Vectors, gap: Chosen
     ) -> tuple[Rows, Bool[Tensor, "n"]]:
-        """The sum of `vectors` that moves each row's codes by `gap`, and the rows for which one exists."""
-        # Row i of `moves` adds 1 to code i's numerator, and nothing to the other chosen codes'.
-        moves = torch.linalg.solve_ex(vectors @ self.weight.T, vectors).result
+        """The sum of `vectors` that moves each row's codes by `gap`, and the rows for which one exists.
+
+        Under a norm, a move along `vectors` also raises the scale, and codes can level off short of their
+        targets. Such a row gets the move that would have sufficed at its first scale, and the rest along the
+        `decoder`, which raises the scale least.
+        """
+        change, miss = self._along(rows, vectors, gap)
+        if self.scales is None:
+            return change, miss <= _LARGEST_MISS
+        plain = gap * self.scales.with_slopes(rows - self.centre)[0][:, self.group] @ self._moves(vectors)
+        short = ~(miss <= _ROUNDING) | (change.norm(dim=1) > _LONGEST_DETOUR * plain.norm(dim=1))
+        if short.any():
+            moved = (rows + plain)[short]
+            left = gap[short] + self.read(rows[short]) - self.read(moved)
+            rest, miss[short] = self._along(moved, decoder, left)
+            change = change.index_put((short,), plain[short] + rest)
+        return change, miss <= _LARGEST_MISS
+
+    def _moves(self, vectors: Vectors) -> Vectors:
+        """Sums of `vectors`: row i adds 1 to code i's numerator, and nothing to the other chosen codes'."""
+        return torch.linalg.solve_ex(vectors @ self.weight.T, vectors).result
+
+    def _along(self, rows: Rows, vectors: Vectors, gap: Chosen) -> tuple[Rows, Float[Tensor, "n"]]:
+        """The move, and by how much it misses, as a share of the codes' sizes."""
+        moves = self._moves(vectors)
         if self.scales is None or self.group is None:
             change = gap @ moves
         else:
@@ -62,7 +88,7 @@ class Readout(NamedTuple):
             before = self.read(rows)
             miss = (self.read(rows + change) - before - gap).abs()
             sizes = gap.abs() + (before - self.shift).abs() + self.shift.abs()
-            return change, (miss <= 0.01 * (sizes + sizes.mean())).all(dim=1)
+            return change, (miss / (sizes + sizes.mean()).clamp(min=1e-30)).amax(dim=1)
 
 
 def _with_rescaling(
@@ -71,7 +97,7 @@ def _with_rescaling(
     rows: Rows,
     now: Chosen,
     gap: Chosen,
-    moves: Float[Tensor, "k d_model"],
+    moves: Vectors,
 ) -> Rows:
     """A move changes the scales, which the numerators must follow. Newton's method finds by how much."""
     start = scales.with_slopes(rows)[0]
@@ -95,4 +121,5 @@ def _with_rescaling(
             growth = growth + step
             if not (step.abs() > 1e-3 * (start + growth).abs()).any():
                 break
+    growth = growth.nan_to_num(0, 0, 0)  # A row with no solution must not spoil the others' gradients.
     return change(growth + newton_step(growth))  # The last step carries the solution's gradients.

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from tokmix_lens.activations.feed import SAMPLE_ROWS
+from tokmix_lens.activations.live import Live
+from tokmix_lens.activations.outsized import is_outsized
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count, check_finite
 
@@ -22,22 +26,45 @@ def batches_for(dictionary: Any, x: Any, batch_size: int) -> Iterator[Float[Tens
         yield from (batch.to(dictionary.decoder) for batch in rows.split(batch_size))
 
 
+def outsized_among(dictionary: Any, x: Any) -> Bool[Tensor, "n"]:
+    """Which rows of `x` are outsized."""
+    return is_outsized(torch.cat([rows.norm(dim=1).cpu() for rows in batches_for(dictionary, x, 4096)]))
+
+
+def sample_for(dictionary: Any, x: Any) -> Float[Tensor, "n d_model"]:
+    """Rows for statistics, in the dictionary's coordinates: all, or 16,384 drawn from all over `x`."""
+    x = next(x.parts()) if isinstance(x, Live) else x
+    x = x if isinstance(x, Activations) else dictionary.read(x).reshape(-1, dictionary.d_model)
+    if len(x) > SAMPLE_ROWS:
+        x = x[np.sort(np.random.default_rng(0).choice(len(x), SAMPLE_ROWS, replace=False))]
+    return torch.cat(list(batches_for(dictionary, x, SAMPLE_ROWS)))
+
+
 @torch.no_grad()
-def row_errors(dictionary: Any, x: Any, batch_size: int) -> Float[Tensor, "2 n"]:
-    """Each row's squared error, and its squared distance from the rows' mean, in `x`'s own units."""
-    sums = [
-        (rows.cpu().sum(dim=0, dtype=torch.float64), len(rows))
-        for rows in batches_for(dictionary, x, max(batch_size, 4096))
-    ]
-    mean = (sum(total for total, _ in sums) / sum(n for _, n in sums)).to(dictionary.decoder)  # type: ignore[union-attr]
+def row_errors(dictionary: Any, x: Any, batch_size: int) -> tuple[Float[Tensor, "2 m"], Bool[Tensor, "n"]]:
+    """Each ordinary row's squared error and squared distance from their mean, in `x`'s own units.
+
+    Also which of all the rows are outsized, and so left out.
+    """
+    outsized = outsized_among(dictionary, x)
+
+    def ordinary(size: int) -> Iterator[Float[Tensor, "n d_model"]]:
+        start = 0
+        for rows in batches_for(dictionary, x, size):
+            left_out, start = outsized[start : start + len(rows)], start + len(rows)
+            if not left_out.all():
+                yield rows[~left_out] if left_out.any() else rows
+
+    total = torch.stack([rows.cpu().sum(dim=0, dtype=torch.float64) for rows in ordinary(4096)]).sum(dim=0)
+    mean = (total / (~outsized).sum()).to(dictionary.decoder)
     origin, scale = getattr(x, "origin", dictionary.origin), torch.ones(())
     if dictionary.origin is not None and (conversion := dictionary.origin.conversion_from(origin)):
         scale = conversion[0]
     dictionary.refresh()
     found = []
-    for rows in batches_for(dictionary, x, batch_size):
+    for rows in ordinary(batch_size):
         both = torch.stack(
             [dictionary.on_rows(dictionary.reconstruct_rows, rows) - rows, rows - mean]
         ) / scale.to(rows)
         found.append((both if origin is None else origin.as_seen(both)).square().sum(dim=2).cpu())
-    return torch.cat(found, dim=1).double()
+    return torch.cat(found, dim=1).double(), outsized
