@@ -1,6 +1,8 @@
 """fMRI responses to words, from Pereira et al.'s files or from arrays."""
 
 import os
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from scipy.io.matlab import MatReadError
 
 from tokmix_lens.core.checks import check_choice, listing
 from tokmix_lens.data.labelled import read_columns
+from tokmix_lens.data.labels import composed
 
 _FEWEST_WORDS = 18
 
@@ -31,7 +34,7 @@ class Brain:
         self, words: Sequence[str], ratings: Any, voxels: Any, regions: Mapping[str, Any] | None = None
     ) -> None:
         self.words = [str(word).strip() for word in words]
-        if len(set(map(str.casefold, self.words))) < max(len(self.words), _FEWEST_WORDS):
+        if len(set(map(_key, self.words))) < max(len(self.words), _FEWEST_WORDS):
             raise ValueError(
                 f"Wanted at least {_FEWEST_WORDS} words, each once, but got {len(set(self.words))} different "
                 f"ones among {len(self.words)}. Average the responses to a repeated word."
@@ -116,13 +119,20 @@ def read_brain(
 
 
 def _from_arrays(path: Path, ratings: Any) -> Brain:
-    with np.load(path, allow_pickle=False) as arrays:
-        if not {"voxels", "words"} <= set(arrays):
-            raise ValueError(f"{path} must hold the arrays voxels and words, but holds {listing(arrays)}.")
-        voxels = arrays["voxels"]
-        if "subjects" in arrays and voxels.ndim == 3:
-            voxels = dict(zip(arrays["subjects"].tolist(), voxels, strict=True))
-        return Brain(arrays["words"].tolist(), arrays.get("ratings") if ratings is None else ratings, voxels)
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            names = list(file)
+            arrays = {name: file[name] for name in ("voxels", "words", "subjects", "ratings") if name in file}
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise ValueError(
+            f"{path} can't be read as plain arrays ({error}). Save it again with numpy.savez."
+        ) from error
+    if not {"voxels", "words"} <= set(arrays):
+        raise ValueError(f"{path} must hold the arrays voxels and words, but holds {listing(names)}.")
+    voxels = arrays["voxels"]
+    if "subjects" in arrays and voxels.ndim == 3:
+        voxels = dict(zip(arrays["subjects"].tolist(), voxels, strict=True))
+    return Brain(arrays["words"].tolist(), arrays.get("ratings") if ratings is None else ratings, voxels)
 
 
 def _subject(
@@ -143,7 +153,7 @@ def _subject(
         raise ValueError(
             f"{path} lacks {listing(absent)}, so it is not in Pereira et al.'s layout. For arrays, use Brain."
         )
-    key = [str(word) for word in content["keyConcept"]]
+    key = [composed(str(word)) for word in content["keyConcept"]]
     words = [key[int(i) - 1] for i in content["labelsConcept"]] if "labelsConcept" in content else key
     meta = content.get("meta", {})
     columns = meta.get(f"roiColumns{atlas}", ())
@@ -156,6 +166,10 @@ def _subject(
     return words, content.get("labelsConcreteness"), content["examples"].astype(np.float32), regions
 
 
+def _key(word: Any) -> str:
+    return composed(str(word)).strip().casefold()
+
+
 def _ratings(given: Any, words: list[str]) -> Float[np.ndarray, "words"]:
     if given is None:
         raise ValueError(
@@ -165,8 +179,8 @@ def _ratings(given: Any, words: list[str]) -> Float[np.ndarray, "words"]:
     if isinstance(given, Mapping) or (
         isinstance(given, pd.Series) and not pd.api.types.is_numeric_dtype(given.index)
     ):
-        pairs = pd.DataFrame([(str(w).strip().casefold(), r) for w, r in given.items()]).drop_duplicates()
-        wanted = [word.casefold() for word in words]
+        pairs = pd.DataFrame([(_key(w), r) for w, r in given.items()]).drop_duplicates()
+        wanted = list(map(_key, words))
         if unclear := [word for word, n in pairs[0].value_counts().reindex(wanted).items() if n != 1]:
             raise ValueError(f"Each word needs one rating, but {listing(unclear)} have none or several.")
         given = pairs.set_index(0)[1].loc[wanted]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokmix_lens.core.checks import listing
+from tokmix_lens.data.delimited import wrong_encoding
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
@@ -54,14 +55,13 @@ class Corpus:
         try:
             with path.open(encoding=self._encoding) as file:
                 for number, line in enumerate(file, 1):
-                    if line.strip():
+                    if "\0" in line:
+                        raise wrong_encoding(path, self._encoding, f"line {number} holds NUL characters")
+                    if (line := line.removeprefix("\ufeff")).strip():
                         where = f"{path}, line {number}"
                         yield where, _parsed(line, where) if is_json else line.rstrip("\n")
         except (UnicodeError, LookupError) as error:
-            raise ValueError(
-                f"{path} can't be read as {self._encoding.removesuffix('-sig')} text. Save it in UTF-8, or "
-                "name its encoding, such as encoding='cp1252' or encoding='utf-16'."
-            ) from error
+            raise wrong_encoding(path, self._encoding) from error
 
     def _find_field(self, record: Mapping[str, Any], earlier: str | None, where: str) -> str:
         named = earlier or self._text

@@ -18,15 +18,27 @@ class Record(NamedTuple):
     cells: list[str]
 
 
+class Padded(str):
+    """A field with space around it and no quotes, so that the space may be mere layout."""
+
+
 def read_text(path: Path, encoding: str) -> str:
     """A file's content, or an error that names `encoding=`."""
     try:
-        return path.read_text(encoding=encoding)
+        content = path.read_text(encoding=encoding)
     except (UnicodeError, LookupError) as error:
-        raise ValueError(
-            f"{path} can't be read as {encoding.removesuffix('-sig')} text. Save it in UTF-8, or name "
-            "its encoding, such as encoding='cp1252' or encoding='utf-16'."
-        ) from error
+        raise wrong_encoding(path, encoding) from error
+    if "\0" in content:
+        raise wrong_encoding(path, encoding, "it holds NUL characters")
+    return content.removeprefix("\ufeff")
+
+
+def wrong_encoding(path: Path, encoding: str, sign: str = "") -> ValueError:
+    """The error for a file that is not in this encoding. UTF-16 may pass for UTF-8, but for its NULs."""
+    return ValueError(
+        f"{path} can't be read as {encoding.removesuffix('-sig')} text{sign and f': {sign}'}. Save it in "
+        "UTF-8, or name its encoding, such as encoding='cp1252', encoding='utf-16' or encoding='utf-16-le'."
+    )
 
 
 def read_delimited(
@@ -37,11 +49,6 @@ def read_delimited(
     If there is none, only the row that looks most like a header is returned, for a message.
     """
     content = read_text(path, encoding)
-    if "\0" in content:
-        raise ValueError(
-            f"{path} holds NUL bytes, so it is not {encoding.removesuffix('-sig')} text. If it is UTF-16, "
-            "pass encoding='utf-16'."
-        )
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
     lines, widest = io.StringIO(content).readlines(), Record(1, [])
     filled = ((i, line) for i, line in enumerate(lines) if line.strip(SEPARATORS + " \n"))
@@ -87,6 +94,22 @@ def read_headless(path: Path, encoding: str, width: int) -> list[Record]:
     )
 
 
+def _marking_padding(cells: list[str], written: str, quoted: bool) -> Iterator[str]:
+    """The csv module does not tell which fields had quotes, so follow them through the row as written."""
+    start = 0
+    for cell in cells:
+        first = start
+        while written.startswith(" ", first):
+            first += 1
+        if quoted and written.startswith('"', first):
+            end = first + len(cell) + cell.count('"') + 2
+            yield cell
+        else:
+            end = first + len(cell)
+            yield Padded(written[start:end]) if first > start or cell != cell.strip() else cell
+        start = end + 1
+
+
 def _read_records(
     path: Path, lines: list[str], separator: str, start: int, quoted_header: bool = True
 ) -> list[Record]:
@@ -102,7 +125,8 @@ def _read_records(
         try:
             for cells in reader:
                 if "".join(cells).strip():
-                    yield Record(line, cells)
+                    written = "".join(lines[line - 1 : start + reader.line_num])
+                    yield Record(line, list(_marking_padding(cells, written, quoted)))
                 line = start + reader.line_num + 1
         except csv.Error as error:
             raise ValueError(

@@ -2,13 +2,15 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from tokmix_lens.core.checks import listing
+from tokmix_lens.data.delimited import Padded
+from tokmix_lens.data.labels import composed
 from tokmix_lens.data.sheets import Sheet, sheet_of
 
 _USUAL_NAMES = {
@@ -18,6 +20,11 @@ _USUAL_NAMES = {
 }
 _USUAL_PAIRS = (("positive", "negative"), ("chosen", "rejected"))
 _MISSING = ("na", "n/a", "#n/a", "nan", "null")
+_GROUP = re.compile(r"groups?([ _.-]?ids?)?")
+_GROUP_LIKE = re.compile(r"group|^pair([ _.-]?(id|idx|index|no|number))?$")
+_NAME_ROLES = ("label", "group", "concept", "word", "concreteness")
+"""Columns that name things. The others hold what the model reads, where each character counts."""
+_INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 Names = Mapping[str, tuple[str, ...]]
 
@@ -44,7 +51,7 @@ def read_labelled(
         text: The text column, unless it is called text, sentence, prompt or statement in some letter case.
             With `pairs`, a column to put before both texts.
         label: The label column, unless it is called label, target, category or class.
-        group: The group column, unless it is called group.
+        group: The group column, unless it is called group, groups or group_id.
         pairs: Two columns of contrasting texts, unless they are positive and negative, or chosen and
             rejected. Their names become the labels, and each pair is a group.
         columns: Names for the columns of a table that has no header, such as `["text", "label"]`.
@@ -74,6 +81,9 @@ def read_labelled(
         path, lambda cells: is_labelled(cells) or bool(pairs_in(cells)), encoding, sheet, columns
     )
     required = {role for role, name in given.items() if name}
+    if not group:
+        taken = {*names["text"], *names["label"], *map(_key, pairs or ())}
+        names["group"] = group_names(name for name in found.header if _key(name) not in taken)
     if is_labelled(found.header):
         table = _selected(found, names, required)
         _check_labels(found, table, next(key for key in map(_key, found.header) if key in names["label"]))
@@ -86,6 +96,19 @@ def read_labelled(
         )
         raise _no_header(found, f"the columns {listing(pairs)}" if pairs else wanted, remedy)
     return _paired(found, pairs_in(found.header), names, required, pairs)
+
+
+def group_names(columns: Iterable[Any]) -> tuple[str, ...]:
+    """The columns that give groups, in lower case. With none, one that may have been meant is pointed out."""
+    keys = {_key(name): name for name in columns}
+    found = ("group",) if "group" in keys else tuple(filter(_GROUP.fullmatch, keys))
+    if not found and (alike := [name for key, name in keys.items() if _GROUP_LIKE.search(key)]):
+        warnings.warn(
+            f"The column {listing(alike)} is not used. If rows that share its value must stay on one side "
+            f"of a split, pass group={alike[0]!r}.",
+            stacklevel=3,
+        )
+    return found
 
 
 def read_columns(path: Path, columns: tuple[str, ...], encoding: str) -> pd.DataFrame:
@@ -102,7 +125,7 @@ def read_columns(path: Path, columns: tuple[str, ...], encoding: str) -> pd.Data
 
 
 def _key(name: Any) -> str:
-    return str(name).strip().lstrip("\ufeff").casefold()
+    return composed(str(name)).strip().lstrip("\ufeff").casefold()
 
 
 def _stripped(cell: Any) -> Any:
@@ -156,12 +179,26 @@ def _selected(sheet: Sheet, names: Names, required: set[str]) -> pd.DataFrame:
                 f"{sheet.name}: {_where(sheet, broken)} hold half a character, as a cut emoji leaves. Remove "
                 "it."
             )
-        if role != "label" and not sheet.exact:
-            table[role] = table[role].map(_stripped)
+        if role not in _NAME_ROLES:
+            table[role] = _without_padding(sheet, table[role])
+        else:  # Labels lose their spaces only once they have been checked.
+            table[role] = table[role].map(composed if role == "label" else lambda c: composed(_stripped(c)))
     titles = [_key(sheet.header[place]) for place in places.values()]
     if (repeated := (table.map(_key) == titles).all(axis=1)).any():
         raise ValueError(f"{sheet.name}: the header is repeated on {_where(sheet, repeated)}. Delete those.")
     return pd.DataFrame(table.to_dict("list"))
+
+
+def _without_padding(sheet: Sheet, texts: pd.Series) -> pd.Series:
+    """Space around an unquoted field is taken as layout. It would change a token, so its loss is reported."""
+    padded = texts.map(lambda cell: isinstance(cell, Padded))
+    if padded.any():
+        warnings.warn(
+            f"{sheet.name}: {_where(sheet, padded)} have space around a text and no quotes, so it is "
+            "removed. To keep it, put those texts in quotes.",
+            stacklevel=4,
+        )
+    return texts.map(lambda cell: cell.strip() if isinstance(cell, Padded) else cell)
 
 
 def _is_blank(cell: Any) -> bool:
@@ -225,14 +262,17 @@ def _paired(
 
 def _inner_rows(sheet: Sheet, text: str) -> list[list[str]]:
     """The lines of a delimited file's text that have fields of their own."""
-    lines = text.split("\n") if sheet.unit == "line" and not sheet.exact and "\n" in text else []
+    lines = text.split("\n") if sheet.delimited and "\n" in text else []
     return [cells for line in lines if len(cells := re.split("[,;\t|]", line)) > 1]
 
 
 def _check_labels(sheet: Sheet, table: pd.DataFrame, column: str) -> None:
-    written = table["label"].map(repr if len({type(label) for label in table["label"]}) > 1 else str)
+    types = {str if isinstance(label, str) else type(label) for label in table["label"]}
+    written = table["label"].map(repr if len(types) > 1 else str)
     labels, spelt = written.map(_stripped), table["label"].map(lambda label: " ".join(str(label).split()))
-    meaning = spelt.str.casefold().str.replace(r"^(-?\d+)[.,]0+$", r"\1", regex=True)
+    meaning = spelt.map(lambda label: _INVISIBLE.sub("", label).casefold()).str.replace(
+        r"^(-?\d+)[.,]0+$", r"\1", regex=True
+    )
     if (respelt := labels.groupby(meaning).transform("nunique") > 1).any():
         spellings = labels[meaning == meaning[respelt].iloc[0]].value_counts().index
         raise ValueError(
@@ -245,7 +285,9 @@ def _check_labels(sheet: Sheet, table: pd.DataFrame, column: str) -> None:
         set(labels),
         [*map(_key, sheet.header)].index(column),
     )
-    if lost := [row.line for row in sheet.above if "".join(row.cells[place : place + 1]).strip() in known]:
+    if lost := [
+        row.line for row in sheet.above if composed("".join(row.cells[place : place + 1]).strip()) in known
+    ]:
         raise ValueError(
             f"{sheet.name}: {sheet.unit}s {listing(lost)} are above the header, yet have a label. Move the "
             "header to the top."

@@ -1,5 +1,7 @@
 """Check labels and groups of any type, and number them."""
 
+import unicodedata
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,22 @@ def as_column(values: Any, n: int, name: str) -> pd.Series:
             f"Every row needs a value in {name}, but {missing.sum()} of {n} are missing "
             f"(rows {listing(column.index[missing].tolist())}). Fill them in, or drop those rows."
         )
-    return column
+    return _spelt_one_way(column)
+
+
+def composed(value: Any) -> Any:
+    """A string in Unicode's composed form, NFC. macOS and some tools write an accent as a mark of its own."""
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+
+
+def _spelt_one_way(column: pd.Series) -> pd.Series:
+    """Values that are the same text become one. Those that are spelt only one way stay as they were given."""
+    if column.dtype.kind != "O":
+        return column
+    spellings = Counter(composed(value) for value in set(column) if isinstance(value, str))
+    if max(spellings.values(), default=1) == 1:
+        return column
+    return column.map(lambda value: composed(value) if spellings[composed(value)] > 1 else value)
 
 
 def number_labels(labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ import pandas as pd
 from tokmix_lens.core.checks import listing
 from tokmix_lens.data.delimited import read_text
 from tokmix_lens.data.labelled import read_columns
+from tokmix_lens.data.labels import composed
 
 COLUMNS = ("concept", "source", "target")
 _FEWEST_PAIRS = 4
@@ -42,6 +43,7 @@ def read_pairs(source: Any = None, *, encoding: str = "utf-8-sig") -> pd.DataFra
     else:
         raise TypeError(f"pairs must be a file, a folder or a DataFrame, but is a {type(source).__name__}.")
     table = table.astype(str)
+    table["concept"] = table["concept"].str.strip().map(composed)
     names = table["concept"].drop_duplicates()
     if (respelt := names.str.casefold().duplicated(keep=False)).any():
         raise ValueError(

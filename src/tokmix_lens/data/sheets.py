@@ -28,8 +28,8 @@ class Sheet(NamedTuple):
     places: list[Any]
     """For each row, the line, number or file by which a message names it, and `unit` says which."""
     unit: str
-    exact: bool = True
-    """Whether space around a text can only be meant, as in JSON and unlike in a spreadsheet."""
+    delimited: bool = False
+    """Whether it is from a CSV or TSV file, where a stray quote can swallow rows."""
     above: Sequence[Record] = ()
     """What was passed over as titles."""
 
@@ -95,7 +95,7 @@ def _from_records(name: str, records: list[Record], unit: str) -> Sheet:
         [(r.cells + [""] * width)[:width] for r in rows],
         [r.line for r in rows],
         unit,
-        False,
+        unit == "line",
     )
 
 
@@ -216,10 +216,8 @@ def _from_folder(path: Path, encoding: str) -> Sheet:
         warnings.warn(
             f"{path}: {listing(beside, 4)} are in no class's folder, and are not read.", stacklevel=4
         )
-    rows = [[read_text(file, encoding), file.parent.name] for file in files]
-    return Sheet(
-        str(path), ["text", "label"], rows, [str(file.relative_to(path)) for file in files], "file", False
-    )
+    rows = [[read_text(file, encoding).strip("\n"), file.parent.name] for file in files]
+    return Sheet(str(path), ["text", "label"], rows, [str(file.relative_to(path)) for file in files], "file")
 
 
 def _from_object(source: Any) -> Sheet:
