@@ -10,6 +10,7 @@ import pandas as pd
 from markupsafe import Markup
 
 from tokmix_lens.core import saving
+from tokmix_lens.core.model_names import shareable_name
 from tokmix_lens.core.origin import Origin
 
 _MARK = b'<meta name="generator" content="tokmix_lens">'
@@ -83,5 +84,5 @@ def shade(share: float) -> str:
 
 def place(origin: Origin | None, site: Any) -> str:
     """Such as `gpt2, site 7`. Pages get shared, so a local model's folder is named without its path."""
-    model = origin and (Path(origin.model).name if os.path.isabs(origin.model) else origin.model)
+    model = origin and shareable_name(origin.model)
     return ", ".join(filter(None, [model, "no site yet" if site is None else f"site {site}"]))  # type: ignore[list-item]

@@ -82,7 +82,7 @@ def sufficiency(table: pd.DataFrame) -> Figure:
     )
     return finished(
         figure, "Do rows settle each concept?", 90 + 18 * rows["item"].nunique(), apart="x"
-    ).update_yaxes(title="", dtick=1)
+    ).update_yaxes(type="category", title="", dtick=1)
 
 
 def training(table: pd.DataFrame) -> Figure:

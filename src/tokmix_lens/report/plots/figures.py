@@ -27,7 +27,7 @@ COLOURS = [
 
 
 def prepared(table: Any, columns: Sequence[str], maker: str) -> pd.DataFrame:
-    """A copy with its text escaped, since Plotly reads tags and dollars, and with error bars as lengths."""
+    """A copy with its text escaped, since Plotly reads tags, dollars and `%{...}` fields."""
     found = list(table.columns) if isinstance(table, pd.DataFrame) else []
     if not {*columns} <= {*found} or not len(table):
         shown = f"{len(table)} rows of {listing(found, 20)}" if found else f"a {type(table).__name__}"
@@ -42,7 +42,9 @@ def escaped(cell: Any) -> Any:
     """Text that Plotly shows as it is."""
     if isinstance(cell, list | tuple):
         cell = ", ".join(map(repr, cell))
-    return html.escape(cell, quote=False).replace("$", "&#36;") if isinstance(cell, str) else cell
+    if isinstance(cell, str):
+        return html.escape(cell, quote=False).replace("$", "&#36;").replace("%{", "&#37;{")
+    return cell
 
 
 def bars(table: pd.DataFrame, axis: str, value: str) -> dict[str, Any]:
