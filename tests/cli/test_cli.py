@@ -70,8 +70,8 @@ def test_capture_and_train_give_what_the_library_does(capsys, tmp_path, plain):
     assert run(capsys, "capture", corpus, "--out", store, *model)[0] == 0
     tiny.assert_close(tml.load(store).tensor, tiny.token_rows().tensor)
 
-    settings = "--width", 128, "--batch-size", 128, "--steps", 20, "--alpha", 0.01, "--device", "cpu"
-    settings += "--set", "warmup=5", "--set", "penalty-rows=32", "--set", "affine=true"
+    settings = "--width", 128, "--batch-size", 128, "--steps", 20, "--device", "cpu"
+    settings += "--set", "warmup=5", "--set", "penalty-rows=32", "--set", "decay=true"
     status, printed, _ = run(capsys, "train", store, "--out", out, *settings)
     assert (status, "fvu" in printed) == (0, True)
     tiny.assert_same_weights(tml.load(out), tiny.trained(tml.load(store)))
@@ -84,7 +84,11 @@ def test_capture_and_train_give_what_the_library_does(capsys, tmp_path, plain):
         (("train", corpus, "--out", out), "need --model"),
         (("train", out, "--out", tmp_path / "other"), "holds a ConCA"),
         (("train", store, "--out", out, "--set", "colour=red"), "The names are width"),
-        (("train", store, "--out", tmp_path / "hot", *settings, "--lr", 1000), "diverged"),
+        (("train", store, "--out", tmp_path / "hot", "--norm", "batch"), "--objective='surrogate'"),
+        (
+            ("train", store, "--out", tmp_path / "hot", *settings, "--objective", "surrogate", "--lr", 1000),
+            "diverged",
+        ),
         (("capture", corpus, "--out", store, *model, "--max-tokens", 99), "pass --overwrite"),
         (("capture", tmp_path / "none.txt", "--out", store), "no file"),
     ]:
@@ -167,13 +171,14 @@ def test_steer_and_export_give_what_the_library_does(capsys, tmp_path, plain, mo
     direction, conca = tiny.direction(plain), tiny.conca()
     direction.save("joy")
     conca.save("conca")
+    model = "--model", tiny.checkpoint("gpt2")
     assert run(capsys, "export", "joy", "--out", "joy.gguf", "--alpha", 9)[0] == 0
     for args, hook in (
         (("joy", "--alpha", 9), direction.steer(9)),
-        (("joy.gguf", "--alpha", 1, "--model", tiny.checkpoint("gpt2")), direction.steer(9)),
+        (("joy.gguf", "--alpha", 1), direction.steer(9)),
         (("conca", "--alpha", 9, "--code", 3), conca.steer(3, 9)),
     ):
-        printed = run(capsys, "steer", *args, "--prompt", "I", "--temperature", 0, "--json")[1]
+        printed = run(capsys, "steer", *args, *model, "--prompt", "I", "--temperature", 0, "--json")[1]
         assert [row["continuation"] for row in json.loads(printed)["steering"]] == tml.generate(
             plain, "I", hooks=[hook]
         )
@@ -186,11 +191,11 @@ def test_steer_and_export_give_what_the_library_does(capsys, tmp_path, plain, mo
         (("export", "joy", "--out", "joy.gguf"), "--overwrite"),
         (("export", "joy", "--out=~/joy.gguf"), "--overwrite"),
         (("export", "conca", "--out", "conca", "--overwrite"), "saved object of ours"),
-        (("steer", "joy", "--prompt", "\udcff"), "not valid Unicode"),
+        (("steer", "joy", *model, "--prompt", "\udcff"), "not valid Unicode"),
         (("export", "joy", "--out", "folder"), "must end in .gguf"),
         (("steer", "conca", "--prompt", "I"), "with --code"),
         (("steer", "joy"), "--prompt"),
-        (("steer", "joy", "--prompt", "I", "--device", "nonsense"), "--device cpu"),
+        (("steer", "joy", *model, "--prompt", "I", "--device", "nonsense"), "--device cpu"),
         (("probe", "x.csv", "--k", 0), "--k"),
         (("nonsense",), "No such command"),
     ):
@@ -226,7 +231,7 @@ def test_browse_and_json(capsys, tmp_path, monkeypatch):
     )["finished"]
     pages = []
     for texts in ("store", "corpus.txt"):
-        assert run(capsys, "browse", "conca", "--texts", texts, "--code", 5, "--overwrite")[0] == 0
+        assert run(capsys, "browse", "conca", "--texts", texts, "--code", 5, "--overwrite", *model)[0] == 0
         pages.append((tmp_path / "concepts.html").read_text())
     assert pages[0] == pages[1]
     assert "Code 5" in pages[0]

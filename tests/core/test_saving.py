@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -37,10 +38,12 @@ def edit_manifest(folder, **changes):
 
 
 def test_pitfall_10_every_variant_comes_back_the_same(joy, plain, tmp_path):
+    shared_name = f"(local)/{Path(tiny.checkpoint('gpt2')).name}"
     for original in (joy, -joy / 3, tiny.direction(plain, "embed"), tml.Direction(torch.ones(3), site=4)):
         loaded = tml.load(original.save(tmp_path / "one"))
         assert torch.equal(loaded.vector, original.vector)
-        assert (loaded.site, loaded.name, loaded.origin) == (original.site, original.name, original.origin)
+        assert (loaded.site, loaded.name) == (original.site, original.name)
+        assert loaded.origin == (original.origin and replace(original.origin, model=shared_name))
         if original.tokens is not None:
             pd.testing.assert_frame_equal(loaded.tokens, original.tokens, check_exact=True)
     assert len(list((tmp_path / "one").iterdir())) == 2
@@ -97,12 +100,12 @@ def test_pitfalls_10_28_damage_and_unknown_kinds_are_named(folder, damage, messa
 
 @pytest.mark.parametrize("failing", ["safetensors", "json"])
 def test_a_save_that_dies_leaves_the_earlier_one(joy, folder, monkeypatch, failing):
-    replace = Path.replace
+    swap = Path.replace
 
     def die(self, target):
         if target.name.endswith(failing):
             raise OSError("disk full")
-        return replace(self, target)
+        return swap(self, target)
 
     monkeypatch.setattr(Path, "replace", die)
     with pytest.raises(OSError, match="disk full"):

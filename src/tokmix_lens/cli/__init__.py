@@ -26,7 +26,8 @@ app.add_typer(reproduce.app, name="reproduce")
 
 _USAGE_ERROR: Any = typer.BadParameter.__base__
 _OPTIONS = (
-    r"\b(text|label|group|pairs|columns|sheet|encoding|max_tokens|max_length|pack|model|benign|ratings)="
+    r"\b(text|label|group|pairs|columns|sheet|encoding|max_tokens|max_length|pack|model|benign|ratings"
+    r"|objective)="
 )
 
 

@@ -1,6 +1,9 @@
 """`tokmix-lens compare` and `browse`."""
 
+import itertools
 import os
+from collections.abc import Container
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +30,7 @@ def compare(
         typer.Argument(help="Folders of ours or of SAE-Lens's, or RELEASE:ID; each may start with NAME=."),
     ],
     texts: Annotated[str, typer.Option(help="A corpus file that none was trained on.")],
-    model: shared.Model = "gpt2",
+    model: shared.OwnModel = None,
     out: Annotated[
         Path | None,
         typer.Option(help="A folder for the report and the table, or one .csv, .json or .html file."),
@@ -59,6 +62,7 @@ def compare(
     corpus = shared.corpus_of(texts, hub, text, encoding)
 
     import tokmix_lens as tml
+    from tokmix_lens.cli.models import model_for
     from tokmix_lens.cli.show import load, show_comparison
     from tokmix_lens.report.html import check_page
 
@@ -72,7 +76,7 @@ def compare(
     words, tasks, loaded = (
         tml.read_pairs(pairs, encoding=encoding),
         tasks_of(task, encoding),
-        load(model, dtype, device),
+        load(model_for(model, named), dtype, device),
     )
     named = {name: dictionary.to(loaded.device) for name, dictionary in named.items()}
     options: dict[str, Any] = {
@@ -85,12 +89,13 @@ def compare(
     with shared.output(as_json) as result:
         table = tml.compare(named, loaded, corpus, pairs=words, tasks=tasks, only=only, seed=seed, **options)
         show_comparison(table)
-        for file in files:
-            if file.suffix.lower() == ".html":
-                tml.save_report({"comparison": table}, file, title="Dictionaries compared")
-            else:
-                tml.save_table(table, file, overwrite=overwrite)
-            print(f"Saved {file}")
+        with shared.holding(files[0].parent) if len(files) > 1 else nullcontext():
+            for file in _files(out, overwrite):  # Checked again, as another run may have finished first.
+                if file.suffix.lower() == ".html":
+                    tml.save_report({"comparison": table}, file, title="Dictionaries compared")
+                else:
+                    tml.save_table(table, file, overwrite=overwrite)
+                print(f"Saved {file}")
         result |= {"comparison": table, "files": files}
 
 
@@ -119,9 +124,7 @@ def browse(
         str, typer.Option(help="A corpus file, or a store of every token's row. The page quotes it.")
     ],
     out: Annotated[Path, typer.Option(help="The page to write.")] = Path("concepts.html"),
-    model: Annotated[
-        str | None, typer.Option(help="A model id or folder.", show_default="the dictionary's")
-    ] = None,
+    model: shared.OwnModel = None,
     sae: Annotated[
         str | None, typer.Option(help="Another dictionary, whose nearest features to name.")
     ] = None,
@@ -144,15 +147,14 @@ def browse(
     corpus = None if is_store else shared.corpus_of(texts, hub, text, encoding)
 
     import tokmix_lens as tml
+    from tokmix_lens.cli.models import model_for
     from tokmix_lens.cli.show import load
     from tokmix_lens.report.html import check_page
 
     check_page(out)
     with shared.output(as_json) as result:
         own, other = dictionary_of(dictionary)[1], dictionary_of(sae)[1] if sae else None
-        if model is None and own.origin is None:
-            raise ValueError(f"{dictionary} does not say which model it is for. Name it with --model.")
-        loaded = load(model or own.origin.model, dtype, device)
+        loaded = load(model_for(model, {dictionary: own}), dtype, device)
         reading: dict[str, Any] = {"like": own, "max_tokens": max_tokens, "text": text, "encoding": encoding}
         acts = tml.load(texts) if is_store else tml.stream(loaded, corpus, **reading)
         if is_store and not isinstance(acts, tml.Activations):
@@ -184,11 +186,18 @@ def tasks_of(given: list[str] | None, encoding: str) -> dict[str, Any] | None:
     import tokmix_lens as tml
 
     tasks: dict[str, Any] = {}
-    for name in given or ():
+    for name in dict.fromkeys(given or ()):
         if name == "sae-probes":
             tasks |= tml.sae_probes_tasks()
-        elif "+" in name and not os.path.exists(name):
-            tasks[name] = tuple(tml.read_labelled(path, encoding=encoding) for path in name.split("+", 1))
-        else:
-            tasks[name] = tml.read_labelled(name, encoding=encoding)
+            continue
+        paths = name.split("+", 1) if "+" in name and not os.path.exists(name) else [name]
+        tables = tuple(tml.read_labelled(path, encoding=encoding) for path in paths)
+        shown = "+".join(Path(os.path.abspath(path)).name for path in paths)
+        tasks[unused_name(shown, tasks)] = tables if len(tables) > 1 else tables[0]
     return tasks or None
+
+
+def unused_name(name: str, taken: Container[str]) -> str:
+    """A task's name, numbered if need be. Results get shared, so a file's folder is no part of it."""
+    numbered = (f"{name} {number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)

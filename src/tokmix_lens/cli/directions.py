@@ -1,5 +1,6 @@
 """`tokmix-lens demo`, `probe`, `steer` and `export`."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +12,6 @@ _DEMO_PROMPTS = ("I thought the film was", "The food at the new restaurant is", 
 _Chat = Annotated[bool, typer.Option("--chat", help="Put texts in the model's chat template.")]
 _Source = Annotated[str, typer.Argument(help="A saved direction or dictionary, a .gguf file, or a Hub id.")]
 _Code = Annotated[list[int] | None, typer.Option(help="Of a dictionary, the code to use; repeatable.")]
-_Model = Annotated[
-    str | None, typer.Option(help="A model id or folder.", show_default="the one that it was made on")
-]
 _Kl = Annotated[float | None, typer.Option(help="In place of --alpha, a KL budget in nats.")]
 
 
@@ -57,7 +55,12 @@ def probe(
     encoding: shared.Encoding = "utf-8-sig",
     pool: Annotated[str, typer.Option(help="Read the 'last' token or the 'mean' of all.")] = "last",
     chat: _Chat = False,
-    max_length: Annotated[int | None, typer.Option(min=1, help="Cut texts to this many tokens.")] = None,
+    max_length: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The most tokens read at once. With --pool last, a longer text keeps its end."
+        ),
+    ] = None,
     prompt: Annotated[list[str] | None, typer.Option(help="A prompt to continue; repeatable.")] = None,
     dtype: shared.Dtype = "float32",
     device: shared.Device = None,
@@ -75,15 +78,16 @@ def probe(
 
     options = {"k": k, "sites": [shared.site_of(name) for name in site or ()] or None, "pool": pool}
     options |= {"max_length": max_length, "chat": chat, "seed": seed}
-    with shared.output(as_json) as result:
-        folder = out or Path(f"{file.resolve().stem}-directions")
-        result |= run_probe(data, (model, dtype, device), folder, prompt, overwrite, options)
+    folder = out or Path(f"{file.resolve().stem}-directions")
+    with shared.output(as_json) as result, shared.holding(folder):
+        shared.check_empty(folder, overwrite)
+        result |= run_probe(data, (model, dtype, device), folder, prompt, True, options)
 
 
 def steer(
     source: _Source,
     prompt: Annotated[list[str], typer.Option(help="A prompt to continue; repeatable.")],
-    model: _Model = None,
+    model: shared.OwnModel = None,
     alpha: Annotated[
         list[float] | None, typer.Option(help="A strength; repeatable.", show_default="-4, 0 and 4")
     ] = None,
@@ -102,11 +106,12 @@ def steer(
     For a .gguf file, --alpha multiplies its vectors, as in llama.cpp.
     """
     import tokmix_lens as tml
+    from tokmix_lens.cli.models import model_for
     from tokmix_lens.cli.show import load, show_steering
 
     with shared.output(as_json) as result:
-        directions, is_gguf = _directions(source, code, alpha, kl), source.lower().endswith(".gguf")
-        name = _model_name(model, directions)
+        found, directions = _directions(source, code, alpha, kl)
+        name, is_gguf = model_for(model, {source: found}), source.lower().endswith(".gguf")
         loaded, units = load(name, dtype, device), "vector" if is_gguf and kl is None else "norm"
         alphas = alpha or ((-1, 0, 1) if is_gguf else (-4, 0, 4))
         if kl is not None:
@@ -130,7 +135,7 @@ def export(
     ] = None,
     kl: _Kl = None,
     code: _Code = None,
-    model: _Model = None,
+    model: shared.OwnModel = None,
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
 ) -> None:
@@ -139,6 +144,7 @@ def export(
         raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite.")
 
     import tokmix_lens as tml
+    from tokmix_lens.cli.models import model_for
     from tokmix_lens.cli.show import load
 
     with shared.output(as_json) as result:
@@ -148,13 +154,11 @@ def export(
                     "A direction or a code is exported as a control vector, so --out must end in .gguf, but "
                     f"is {out}."
                 )
-            if (out / "tokmix.json").exists():
-                raise FileExistsError(f"{out} holds a saved object of ours. Choose another --out.")
-            tml.to_sae_lens(dictionary).save_model(out)  # type: ignore[arg-type]
+            _export_folder(tml.to_sae_lens(dictionary), out, overwrite)  # type: ignore[arg-type]
             print(f"Saved {out}. Import tokmix_lens.saes, then open it with sae_lens.SAE.load_from_disk.")
         else:
-            directions = _directions(source, code, alpha, kl)
-            loaded = load(_model_name(model, directions)) if model or kl is not None else None
+            found, directions = _directions(source, code, alpha, kl)
+            loaded = load(model_for(model, {source: found})) if model or kl is not None else None
             strength = (
                 tml.calibrate(loaded, directions, kl) if kl is not None else 4.0 if alpha is None else alpha
             )
@@ -169,7 +173,22 @@ def export(
         result["path"] = out
 
 
-def _directions(source: str, codes: list[int] | None, alpha: Any, kl: float | None) -> list[Any]:
+def _export_folder(sae: Any, out: Path, overwrite: bool) -> None:
+    """SAE-Lens writes in place, so its files are made elsewhere and then swapped in whole."""
+    from tokmix_lens.core import saving
+
+    with shared.holding(out):
+        shared.check_empty(out, overwrite)
+        if (out / saving.MANIFEST).exists():
+            raise FileExistsError(f"{out} holds a saved object of ours. Choose another --out.")
+        with tempfile.TemporaryDirectory(prefix=".tokmix-", dir=out) as drafts:
+            sae.save_model(drafts)
+            for draft in list(Path(drafts).iterdir()):
+                draft.replace(out / draft.name)
+
+
+def _directions(source: str, codes: list[int] | None, alpha: Any, kl: float | None) -> tuple[Any, list[Any]]:
+    """The saved object, or the first of several, and the directions to use."""
     import tokmix_lens as tml
 
     if alpha is not None and kl is not None:
@@ -179,10 +198,5 @@ def _directions(source: str, codes: list[int] | None, alpha: Any, kl: float | No
         raise ValueError(
             f"Wanted a direction, or a dictionary with --code, but {source} holds a {type(found).__name__}."
         )
-    return [found.direction(codes)] if codes else found if isinstance(found, list) else [found]
-
-
-def _model_name(given: str | None, directions: list[Any]) -> str:
-    if given is None and directions[0].origin is None:
-        raise ValueError("This direction does not say which model it is for. Name it with --model.")
-    return given or directions[0].origin.model
+    listed = found if isinstance(found, list) else [found]
+    return listed[0], [found.direction(codes)] if codes else listed

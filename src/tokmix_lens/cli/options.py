@@ -5,13 +5,16 @@ import dataclasses
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 Model = Annotated[str, typer.Option(help="A Hugging Face model id, or a folder.")]
+OwnModel = Annotated[
+    str | None, typer.Option(help="A model id or folder.", show_default="the one that it was made on")
+]
 Dtype = Annotated[str, typer.Option(help="The model's dtype: float32, bfloat16 or float16.")]
 Device = Annotated[
     str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="CUDA if there is one")
@@ -38,6 +41,32 @@ def output(as_json: bool) -> Iterator[dict[str, Any]]:
         from tokmix_lens.core import spreadsheets
 
         print(spreadsheets.as_json(result))
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keep a folder for this command, so that two runs can't mix their files. If unused, it is not left."""
+    from tokmix_lens.core import locks
+
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is a file, and a folder is wanted. Choose another --out.")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with locks.for_job(folder):
+            yield
+    finally:
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def check_empty(folder: Path, overwrite: bool) -> None:
+    """Refuse a folder that holds anything, unless `--overwrite` was given."""
+    from tokmix_lens.core import locks
+
+    if not overwrite and locks.contents(folder):
+        raise FileExistsError(f"{folder} is not empty. Choose another --out, or pass --overwrite.")
 
 
 def site_of(name: str) -> int | str:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tokmix_lens.cli import options as shared
-from tokmix_lens.cli.dictionaries import Pairs, Tasks, dictionary_of, tasks_of
+from tokmix_lens.cli.dictionaries import Pairs, Tasks, dictionary_of, tasks_of, unused_name
 
 app = typer.Typer(help="Repeat a paper's experiments.", no_args_is_help=True)
 
@@ -82,7 +82,10 @@ def token_mixture(
             show_default="those four",
         ),
     ] = None,
-    model: shared.Model = "gpt2",
+    model: Annotated[
+        str | None,
+        typer.Option(help="A Hugging Face model id, or a folder.", show_default="--dictionary's, or gpt2"),
+    ] = None,
     benign: Annotated[
         str | None, typer.Option(help="A corpus of benign prompts, which the hub's jailbreak needs.")
     ] = None,
@@ -129,12 +132,10 @@ def token_mixture(
     if ratings is not None and brain is None:
         raise ValueError("--ratings is for the words of --brain. Pass both, or neither.")
     source = benign and shared.corpus_of(benign, hub, text, encoding)
-    files = [name for name in named if name not in remote]
-    stems = [Path(name).stem for name in files] + remote
-    tasks = {
-        stem if stems.count(stem) == 1 else name: tml.read_labelled(name, encoding=encoding)
-        for name, stem in zip(files, stems, strict=False)
-    }
+    tasks: dict[str, Any] = {}
+    for file in (name for name in named if name not in remote):
+        name = unused_name(Path(os.path.abspath(file)).stem, [*tasks, *remote])
+        tasks[name] = tml.read_labelled(file, encoding=encoding)
     for name in remote:
         tasks[name] = tml.paper_task(
             name, benign=source if name == "jailbreak" else None, text=text, encoding=encoding
@@ -151,8 +152,10 @@ def token_mixture(
     options["sites"] = [shared.site_of(name) for name in site] if site else None
     options |= {"ks": [shared.site_of(budget) for budget in k]} if k else {}
 
+    from tokmix_lens.cli.models import model_for
     from tokmix_lens.cli.show import load, show_sweeps
 
+    model = model_for(model, {dictionary: options["dictionary"]}) if dictionary else model or "gpt2"
     with shared.output(as_json) as result:
         tables = tml.reproduce_token_mixture(load(model, dtype, device), tasks, out, **options)
         show_sweeps(tables["sweep"])

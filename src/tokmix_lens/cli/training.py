@@ -19,7 +19,11 @@ def capture(
         str, typer.Option(help="Keep all 'tokens', the 'last' of each text, or their 'mean'.")
     ] = "tokens",
     pack: Annotated[
-        str | None, typer.Option(help="'split' long texts, 'join' short ones too, or 'cut'.")
+        str | None,
+        typer.Option(
+            help="'split' long texts, 'join' short ones too, keep their 'end', or 'cut' it off.",
+            show_default="end for --pool last, else split",
+        ),
     ] = None,
     max_tokens: shared.MaxTokens = None,
     max_length: shared.MaxLength = None,
@@ -71,6 +75,9 @@ def train(
     out: Annotated[Path, typer.Option(help="The dictionary's folder. A run that was stopped there goes on.")],
     paper: Annotated[bool, typer.Option("--paper", help="Start from the paper's settings.")] = False,
     width: Annotated[int | None, _setting("The number of codes (4096).")] = None,
+    objective: Annotated[
+        str | None, _setting("posterior, ours and the default, or surrogate, the paper's.")
+    ] = None,
     norm: Annotated[
         str | None, _setting("For the paper's objective: layer, batch, group or dropout.")
     ] = None,
@@ -113,6 +120,7 @@ def train(
     check_device(device)
     named: dict[str, Any] = {
         "width": width,
+        "objective": objective,
         "norm": norm,
         "surrogate": surrogate,
         "alpha": alpha,

@@ -7,21 +7,20 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-import filelock
 import safetensors.torch
 from torch import Tensor
 
-from tokmix_lens.core import limits
+from tokmix_lens.core import limits, locks
 
 FORMAT_VERSION = 1
 MANIFEST = "tokmix.json"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _DRAFT = re.compile(r"\.tokmix-[0-9a-f]{32}")
 _OURS = re.compile(rf"tensors-[0-9a-f]{{16}}\.safetensors|{_DRAFT.pattern}")
-_LOCK = ".tokmix-lock"
 
 
 class Saved(NamedTuple):
@@ -36,7 +35,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> Path:
     """Save to a new folder, or over an earlier save.
 
     The tensor file is named after its content and the manifest is swapped in last, so a crash at any
-    moment leaves either the old object or the new one.
+    moment leaves either the old object or the new one. Of two saves at once, the later one stays.
     """
     folder = Path(path).expanduser()
     check_target(folder, saved.kind)
@@ -49,17 +48,20 @@ def write(path: str | os.PathLike[str], saved: Saved) -> Path:
         "fields": saved.fields,
     }
     folder.mkdir(parents=True, exist_ok=True)
-    write_file(folder / _tensor_file(digest), blob)
-    write_file(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-    _sweep(folder, keep=_tensor_file(digest))
+    with locks.for_save(folder):
+        check_target(folder, saved.kind)  # Another save may have come first.
+        write_file(folder / _tensor_file(digest), blob)
+        write_file(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
+        _sweep(folder, keep=_tensor_file(digest))
     return folder
 
 
 def delete(folder: Path) -> None:
     """Remove a save. The folder goes too, unless it holds other files."""
-    (folder / MANIFEST).unlink()
-    _sweep(folder)
-    if not any(folder.iterdir()):
+    with locks.for_save(folder):
+        (folder / MANIFEST).unlink(missing_ok=True)
+        _sweep(folder)
+    with suppress(OSError):
         folder.rmdir()
 
 
@@ -73,10 +75,22 @@ def read(path: str | os.PathLike[str], *kinds: str) -> Saved:
         hint = f"Pass one of the folders in it: {', '.join(inside)}." if inside else "Pass what save() wrote."
         raise ValueError(f"{folder} is not a saved object: wanted a folder that holds {MANIFEST}. {hint}")
 
-    def damaged(cause: str) -> ValueError:
-        return ValueError(f"{folder} is damaged: {cause}. Restore it from a copy, or save it again.")
+    while True:  # Readers take no lock, as the folder may be read-only.
+        with (folder / MANIFEST).open("rb") as file:
+            try:
+                return _read_from(file, folder, kinds)
+            except FileNotFoundError:
+                # If the manifest is another file by now, a save has replaced the object under our hands.
+                if os.path.samestat(os.fstat(file.fileno()), (folder / MANIFEST).stat()):
+                    raise _damaged(folder, "its tensor file is missing") from None
 
-    size = (folder / MANIFEST).stat().st_size
+
+def _damaged(folder: Path, cause: str) -> ValueError:
+    return ValueError(f"{folder} is damaged: {cause}. Restore it from a copy, or save it again.")
+
+
+def _read_from(manifest_file: BinaryIO, folder: Path, kinds: tuple[str, ...]) -> Saved:
+    damaged, size = partial(_damaged, folder), os.fstat(manifest_file.fileno()).st_size
     limits.check_limit(
         size,
         limits.MANIFEST_BYTES,
@@ -84,7 +98,7 @@ def read(path: str | os.PathLike[str], *kinds: str) -> Saved:
         "It is not one that we wrote.",
     )
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(manifest_file.read())
         newer = manifest["format_version"] > FORMAT_VERSION
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(f"{MANIFEST} is not a JSON manifest with a format version") from error
@@ -99,7 +113,7 @@ def read(path: str | os.PathLike[str], *kinds: str) -> Saved:
             "Open it with tokmix_lens.load; if that fails too, upgrade tokmix_lens."
         )
     digest = str(manifest.get("sha256"))
-    if not _DIGEST.fullmatch(digest) or not (folder / _tensor_file(digest)).is_file():
+    if not _DIGEST.fullmatch(digest):
         raise damaged("its tensor file is missing")
     blob = (folder / _tensor_file(digest)).read_bytes()
     if _checksum(manifest.get("fields"), blob) != digest:
@@ -132,14 +146,13 @@ def manifest_of(folder: Path) -> dict[str, Any]:
 
 def check_target(folder: Path, kind: str) -> None:
     """Refuse a path that holds anything but an earlier save of this kind."""
-    if (folder / MANIFEST).is_file():
+    names = locks.contents(folder) if folder.is_dir() else []
+    if MANIFEST in names:
         if (found := manifest_of(folder).get("kind", kind)) != kind:  # A damaged save may be replaced.
             raise FileExistsError(
                 f"{folder} holds saved {found!r}, not {kind!r}. Choose a new or empty folder."
             )
-    elif folder.exists() and (
-        not folder.is_dir() or not all(_OURS.fullmatch(e.name) or e.name == _LOCK for e in folder.iterdir())
-    ):
+    elif folder.is_file() or not all(map(_OURS.fullmatch, names)):
         raise FileExistsError(f"{folder} exists and is not an earlier save. Choose a new or empty folder.")
 
 
@@ -148,17 +161,9 @@ def locked(folder: Path, kind: str) -> Iterator[None]:
     """Keep a folder for one long job. The lock ends with the process, however that ends."""
     check_target(folder, kind)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / _LOCK, timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise FileExistsError(
-            f"Another job is writing to {folder}. Wait for it, or choose another folder."
-        ) from None
-    try:
+    with locks.for_job(folder):
+        check_target(folder, kind)  # A save may have come first.
         yield
-    finally:
-        lock.release()
 
 
 def _checksum(fields: Any, blob: bytes) -> str:
@@ -169,6 +174,21 @@ def _checksum(fields: Any, blob: bytes) -> str:
 
 def _tensor_file(digest: str) -> str:
     return f"tensors-{digest[:16]}.safetensors"
+
+
+def check_absent(target: Path) -> None:
+    """Refuse to write over a file."""
+    if target.exists():
+        raise FileExistsError(f"{target} exists. Choose another path, or pass overwrite=True.")
+
+
+def write_new_file(target: Path, content: bytes) -> None:
+    """Write a file that is not there yet. Of two writers at once, one is refused."""
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Can't write {target}: there is no folder {target.parent}. Make it first.")
+    with locks.turn(target.parent):
+        check_absent(target)
+        write_file(target, content)
 
 
 def write_file(target: Path, content: bytes) -> None:

@@ -3,27 +3,31 @@
 import json
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from tokmix_lens.core import saving
+from tokmix_lens.core.flags import check_flags
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 
 
 def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
     """Write a table as `.csv` or as `.json`, whole or not at all.
 
-    In a CSV file, text that a spreadsheet would run as a formula gets a leading quote. JSON is a list of
-    records with every text as it is. In both, bytes are in hexadecimal.
+    In a CSV file, text that a spreadsheet would run as a formula gets a leading quote; a number such as
+    `-1` does not. JSON is a list of records with every text as it is. In both, bytes
+    are in hexadecimal.
     """
     target = Path(path).expanduser()
     if not isinstance(table, pd.DataFrame) or target.suffix.lower() not in (".csv", ".json"):
         raise ValueError(
             f"Wanted a DataFrame and a .csv or .json path, but got a {type(table).__name__} and {target}."
         )
-    if target.exists() and not overwrite:
-        raise FileExistsError(f"{target} exists. Choose another path, or pass overwrite=True.")
+    check_flags(overwrite=overwrite)
     table = with_index(table)
     if target.suffix.lower() == ".csv":
         content = (
@@ -31,7 +35,8 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: 
         )
     else:
         content = as_json(table)
-    saving.write_file(target, content.encode())
+    write = saving.write_file if overwrite else saving.write_new_file
+    write(target, content.encode())
     return target
 
 
@@ -79,4 +84,4 @@ def _inert(cell: Any) -> Any:
     risky = isinstance(cell, str) and (
         cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@"))
     )
-    return f"'{cell}" if risky else cell
+    return f"'{cell}" if risky and not _NUMBER.fullmatch(cell) else cell

@@ -236,7 +236,7 @@ class _Writer:
             return _cut_ids(row, limit, self.first, self.keep_end)
         chat = self._chat.messages_in(item) if isinstance(item, str) else (item, self.continue_reply)
         if chat is not None:
-            return self._cut_messages(*chat, row, limit)
+            return self._cut_messages(chat[0], chat[1], row, limit)
         pieces = self._chat.pieces(item)
 
         def ids_of(contents: list[str]) -> list[int]:

@@ -15,6 +15,8 @@ import torch
 
 from tokmix_lens.core import saving
 from tokmix_lens.core.checks import listing
+from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.model_names import last_name, shareable_name
 from tokmix_lens.core.site import parse_site
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.slots import bind
@@ -50,8 +52,9 @@ def to_gguf(
     target, saved, vectors = Path(path).expanduser(), {}, {}
     if target.suffix.lower() != ".gguf":
         raise ValueError(f"A control vector's name must end in .gguf, but is {target}.")
-    if target.exists() and not overwrite:
-        raise FileExistsError(f"{target} exists. Choose another path, or pass overwrite=True.")
+    check_flags(overwrite=overwrite)
+    if not overwrite:
+        saving.check_absent(target)
     listed = as_directions(directions)
     for direction in listed:
         hook = direction.steer(alpha, units=units)
@@ -85,12 +88,10 @@ def to_gguf(
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(Path(folder) / "draft", "controlvector")
         writer.add_string(
-            "controlvector.model_hint", Path(listed[0].origin.model).name if listed[0].origin else "unknown"
+            "controlvector.model_hint",
+            last_name(shareable_name(listed[0].origin.model)) if listed[0].origin else "unknown",
         )
         writer.add_uint32("controlvector.layer_count", len(vectors))
-        for fields in saved.values():  # This file is for sharing, so a local model's folder stays out of it.
-            if fields["origin"] and os.path.exists(fields["origin"]["model"]):
-                fields["origin"]["model"] = Path(fields["origin"]["model"]).name
         writer.add_string(_OURS, json.dumps({"format_version": saving.FORMAT_VERSION, "sites": saved}))
         for site in sorted(vectors):
             writer.add_tensor(f"direction.{site}", vectors[site].numpy())
@@ -101,7 +102,8 @@ def to_gguf(
             writer.close,
         ):
             step()
-        saving.write_file(target, (Path(folder) / "draft").read_bytes())
+        write = saving.write_file if overwrite else saving.write_new_file
+        write(target, (Path(folder) / "draft").read_bytes())
     return target
 
 

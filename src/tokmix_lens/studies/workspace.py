@@ -30,14 +30,20 @@ class Workspace:
             content = json.dumps(compute().to_dict("list")).encode()
             path.parent.mkdir(exist_ok=True)
             saving.write_file(path, content)
-        return pd.DataFrame(json.loads(path.read_bytes()))
+        try:
+            return pd.DataFrame(dict(json.loads(path.read_bytes())))
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"{path} is damaged: it is cut short, or is not a table. Delete that file and run the study "
+                "again, which computes only what is missing."
+            ) from error
 
 
 @contextmanager
 def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[Workspace]:
     """Hold a new folder, or one that was made with this model and these settings."""
     record = folder / "settings"
-    if folder.exists() and not record.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not record.exists()):
         raise FileExistsError(f"{folder} exists and is not an earlier study. Choose a new or empty folder.")
     now = json.loads(json.dumps(settings | {"dtype": origin.dtype, "weights": origin.processing}))
     with saving.locked(record, _KIND):
