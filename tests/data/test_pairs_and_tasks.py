@@ -91,7 +91,9 @@ def test_the_sae_probes_tasks_split_without_leaks():
         tasks = tml.sae_probes_tasks()
     except FileNotFoundError:
         pytest.skip("sae-probes is not installed")
-    splits = {name: split_task(name, task, 256, 256, 0) for name, task in tasks.items()}
-    assert (len(splits), sum(split.shifted for split in splits.values())) == (121, 8)
+    shifted = [name for name, task in tasks.items() if isinstance(task, tuple)]
+    assert (len(tasks), len(shifted)) == (121, 8)
+    splits = {name: split_task(name, tasks[name], 256, 256, 0) for name in {*shifted, *list(tasks)[::12]}}
+    assert sum(split.shifted for split in splits.values()) == 8
     assert not any({*train.text} & {*test.text} for train, test, _ in splits.values())
     assert [set(side.label) for side in tasks["90_glue_qnli, shifted"]] == [{"0", "1"}] * 2

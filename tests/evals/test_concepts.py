@@ -5,6 +5,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from scipy.stats import rankdata
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
 import tiny
 import tokmix_lens as tml
@@ -25,24 +26,101 @@ def concepts(shift, n=60, count=6, width=64):
 
 
 def test_mpc_finds_planted_codes_and_not_their_rotation():
-    found = evals.mpc(Linear(torch.eye(64)), concepts(1), detail=True)
+    found = evals.mpc(Linear(torch.eye(64)), concepts(1), detail=True).query(
+        "~metric.str.endswith('shuffled')"
+    )
     assert (found.value > 0.97).all()
     assert found.code.tolist() == [*range(6)] * 2
-    assert values(evals.mpc(Linear(rotation(64)), concepts(1))).max() < 0.92
+    assert values(evals.mpc(Linear(rotation(64)), concepts(1)))[:2].max() < 0.92
     flipped = Linear(-torch.eye(64))
     assert (
-        values(evals.mpc(flipped, concepts(1))).min()
+        values(evals.mpc(flipped, concepts(1)))[:2].min()
         > 0.97
         > 0.4
-        > values(evals.mpc(flipped, concepts(1), absolute=False)).max()
+        > values(evals.mpc(flipped, concepts(1), absolute=False))[:2].max()
     )
 
 
-def test_on_noise_held_out_mpc_is_zero_and_the_papers_is_not():
-    unrelated = Linear(noise(2000, 64), transform=lambda z: torch.sin(300 * z))
-    table = evals.mpc(unrelated, concepts(1, n=25, count=20)).set_index("metric")
-    assert table.low["mpc_held_out"] < 0 < table.high["mpc_held_out"] < 0.08
-    assert table.low["mpc"] > 0.4
+def test_on_shuffled_words_pair_auc_is_at_chance_and_mpc_is_not(plain):
+    conca, pairs = tiny.conca(), tml.read_pairs()
+    orders = (np.random.default_rng(seed).permutation(np.r_[pairs.source, pairs.target]) for seed in range(3))
+    real, *noises = (
+        evals.capture_pairs(plain, table, like=conca)
+        for table in (pairs, *(pairs.assign(source=words[::2], target=words[1::2]) for words in orders))
+    )
+    shuffled, on_noise = noises[0], evals.pair_auc(conca, [c for each in noises for c in each]).iloc[0]
+    assert 0.46 < on_noise.low < 0.5 < on_noise.high < 0.54
+    beside, wanted = (evals.mpc(conca, given, splits=2).set_index("metric") for given in (real, shuffled))
+    assert wanted.low["mpc_held_out"] > 0.2
+    for metric in ("mpc", "mpc_held_out"):
+        assert beside.value[f"{metric}_shuffled"] == pytest.approx(wanted.value[metric], abs=0.06)
+
+
+def test_pair_auc_finds_planted_codes_with_their_sign_and_not_their_rotation():
+    signs = torch.tensor([1.0, -1] * 32)
+    found = evals.pair_auc(Linear(torch.diag(signs)), concepts(0.3), detail=True)
+    assert (found.code.tolist(), found.sign.tolist()) == ([*range(6)], [1, -1] * 3)
+    assert found.value.mean() == pytest.approx(0.983, abs=0.015)  # The normal CDF of 3 / sqrt(2).
+    assert evals.pair_auc(Linear(rotation(64)), concepts(0.3)).value[0] < 0.8
+    assert evals.pair_auc(Linear(torch.zeros(9, 64)), concepts(0.3)).value[0] == 0.5
+
+
+def test_pair_auc_is_the_held_out_auc_of_the_best_code():
+    dictionary, (concept,) = Linear(noise(20, 64), transform=torch.relu), concepts(0.3, count=1)
+    ((train, test),) = concept.splits(0.5, 1, np.random.default_rng([0, 0]))
+    z, y = dictionary.encode(torch.cat(concept[1:3])), np.arange(120) >= 60
+    fitted, scored = (
+        np.array([roc_auc_score(y[rows], code) for code in z[rows].T]) - 0.5
+        for rows in (np.r_[train, train + 60], np.r_[test, test + 60])
+    )
+    best = np.abs(fitted).argmax()
+    wanted = 0.5 + np.sign(fitted[best]) * scored[best]
+    assert evals.pair_auc(dictionary, [concept], splits=1).value[0] == pytest.approx(wanted)
+
+
+def test_pair_auc_ignores_each_codes_scale_and_offset():
+    weight, scales = noise(200, 64), (2 * noise(200, seed=1)).exp()
+    a, b = (
+        evals.pair_auc(Linear(weight, transform=transform), concepts(0.5, n=8), detail=True)
+        for transform in (lambda z: z, lambda z: (z + 3) * scales)
+    )
+    pd.testing.assert_frame_equal(a, b)
+
+
+def test_words_that_differ_in_case_or_only_in_what_is_cut_stay_on_one_side(plain):
+    words = tml.read_pairs().source[:48].tolist()
+    for one, other, limit in (("{}", "{}!", None), ("So {} and more", "Then came {} and more", 4)):
+        source = [one.format(w) for w in words[:16]] + [other.format(w).capitalize() for w in words[:16]]
+        pairs = pd.DataFrame({"concept": "a", "source": source, "target": words[16:]})
+        (concept,) = evals.capture_pairs(plain, pairs, site=1, max_length=limit)
+        assert concept.groups[:16].tolist() == concept.groups[16:].tolist()
+
+
+def test_without_bos_no_scored_row_is_a_first_position(model):
+    words = [text for i in range(300, 700) if (text := tiny.tokenizer().decode(i)).strip().isalpha()][:40]
+    like = tml.capture(model, tiny.TEXTS, 1, bos=False)
+    first = tml.capture(model, words, like=like).tensor
+    pairs = pd.DataFrame({"concept": "a", "source": words[:20], "target": words[20:]})
+    (concept,) = evals.capture_pairs(model, pairs, like=like)
+    (task,) = evals.capture_tasks(model, pd.DataFrame({"text": words, "label": [0, 1] * 20}), like=like)
+    for rows in (concept.source, concept.target, task.train, task.test):
+        assert torch.cdist(rows.tensor, first).min() > 0.1
+    assert not evals.capture_tasks(model, like=like, n_train=8, n_test=8)[0].test.tokenisation["bos"]
+
+
+def test_pairs_and_tasks_obey_the_hooks_that_they_are_given_and_no_other(plain):
+    hook, pairs = tiny.direction(plain).steer(8), tml.read_pairs()[:8]
+
+    def rows(**options):
+        task = evals.capture_tasks(plain, site=1, n_train=8, n_test=8, **options)[0]
+        return evals.capture_pairs(plain, pairs, site=1, **options)[0].source.tensor, task.test.tensor
+
+    clean, steered = rows(), rows(hooks=[hook])
+    with tml.hooked(plain, hook):
+        tiny.assert_close(rows(), clean)
+        tiny.assert_close(rows(hooks=[hook]), steered)
+    for a, b in zip(clean, steered, strict=True):
+        tiny.assert_differs(a, b)
 
 
 def test_mpc_is_algorithm_1(plain):
@@ -138,4 +216,6 @@ def test_pairs_that_share_a_word_stay_on_one_side(plain):
         assert (len(train), len(test)) == (20, 20)
         assert not {*onto_four.target[train]} & {*onto_four.target[test]}
     with pytest.warns(UserWarning, match="'b' share so many words"):
-        assert evals.mpc(tiny.conca(), captured).n.tolist() == [2, 1]
+        assert evals.mpc(tiny.conca(), captured).n.tolist() == [2, 1] * 2
+    with pytest.warns(UserWarning, match="'b' share so many words"):
+        assert evals.pair_auc(tiny.conca(), captured, detail=True).item.tolist() == ["a"]

@@ -1,6 +1,10 @@
+from functools import partial
+
+import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
 
 import tiny
@@ -33,7 +37,7 @@ def test_few_shot_learns_a_planted_task_and_is_at_chance_on_noise():
     assert 0.7 < found["auc_4_shot"] < found["auc_16_shot"] < 0.99 < found["auc_128_shot"]
     for function in (evals.few_shot, evals.sparse_probing):
         assert (values(function(Linear(torch.eye(64)), tasks(0, 24))) - 0.5).abs().max() < 0.035
-        assert (values(function(Linear(torch.zeros(9, 64)), tasks(4, 2))) == 0.5).all()
+        assert (values(function(Linear(torch.zeros(9, 64)), tasks(4, 5))) == 0.5).all()
 
 
 def test_a_rotation_costs_nothing_with_all_codes_and_much_with_one():
@@ -48,9 +52,11 @@ def test_a_rotation_costs_nothing_with_all_codes_and_much_with_one():
 def test_shifted_tasks_are_scored_on_their_own_test_rows():
     mixed = tasks(4, 2, shifted=True) + tasks(4, 3)
     assert evals.shifted(Linear(torch.eye(64)), mixed)[["value", "n"]].iloc[0].tolist() == pytest.approx(
-        [0, 2], abs=0.02
+        [0, 400], abs=0.02
     )
-    assert evals.sparse_probing(Linear(torch.eye(64)), mixed).n.tolist() == [3, 3]
+    assert (
+        evals.sparse_probing(Linear(torch.eye(64)), mixed, detail=True).item.tolist() == ["0", "1", "2"] * 2
+    )
     with pytest.raises(ValueError, match="None of these tasks is shifted"):
         evals.shifted(Linear(torch.eye(64)), tasks(4))
 
@@ -71,14 +77,15 @@ def test_tsne_keeps_planted_classes_apart():
 def test_a_long_text_keeps_its_end_and_equal_ends_do_not_leak(plain):
     texts = [f"{start} and then, long after that, number {i}" for i in range(40) for start in ("One", "Two")]
     table = pd.DataFrame({"text": texts, "label": [i // 2 % 2 for i in range(80)]})
-    (task,) = evals.capture_tasks(plain, table, site=1, max_length=6)
+    with pytest.warns(UserWarning, match="40 of 80 texts were joined"):
+        (task,) = evals.capture_tasks(plain, table, site=1, max_length=6)
     ends = [[0, *tml.tokenize(plain, text).ids[0, -5:].tolist()] for text in texts]
     assert (
         torch.cdist(task.train.tensor.double(), tml.capture(plain, ends, 1).tensor.double()).amin(dim=1).max()
         < 1e-3
     )
     assert torch.cdist(task.train.tensor, task.test.tensor).min() > 0.01
-    assert len(task.test) < len(task.train)
+    assert len(task.test) == len(task.train) == 40
     with pytest.raises(TypeError, match="capture_tasks"):
         evals.few_shot(tiny.conca(), table)
 
@@ -97,3 +104,30 @@ def test_one_tasks_interval_allows_for_its_groups_and_its_draws():
         evals.few_shot(Linear(torch.eye(64)), tasks(3, 1), shots=4, seed=seed) for seed in range(20)
     )
     assert rows.eval("low < value.mean() < high").sum() >= 17
+
+
+@pytest.mark.parametrize("count", [1, 2, 6])
+def test_intervals_keep_to_the_range_and_detail_has_a_row_for_each_task(count):
+    given, dictionary = [tasks(9, 1)[0], *tasks(0.3, count)[1:]], Linear(torch.eye(64))
+    for function in (partial(evals.few_shot, shots=[4, 8]), evals.sparse_probing):
+        table, each = function(dictionary, given), function(dictionary, given, detail=True)
+        assert table.eval("0 <= low <= value <= high <= 1 and low < high").all()
+        assert each.item.tolist() == [task.name for task in given] * 2
+        assert each.value.between(0, 1).all()
+        assert each.groupby("metric", sort=False).value.mean().tolist() == pytest.approx(table.value.tolist())
+
+
+@pytest.mark.parametrize("shifts", [(0, 0), (0.5, 2), (3.5,), (3, 3, 3)])
+def test_few_tasks_get_a_narrow_interval_that_covers_their_mean(shifts):
+    y, rows = Y[:60], []
+    for seed in range(100):
+        given = [
+            evals.TaskRows(
+                str(i), y[:, None].float(), y, noise(60, 1, seed=9 * seed + i) + shift * y[:, None], y
+            )
+            for i, shift in enumerate(shifts)
+        ]
+        rows.append(evals.sparse_probing(Linear(torch.eye(1)), given, ks=1))
+    table, truth = pd.concat(rows), norm.cdf(np.array(shifts) / 2**0.5).mean()
+    assert ((table.low <= truth) & (truth <= table.high)).sum() >= 91
+    assert (table.high - table.low).mean() < 0.25

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import tiny
 import tokmix_lens as tml
-from tokmix_lens.mixture.find import _best_block
+from tokmix_lens.mixture.find import _best_site
 
 Mood = enum.Enum("Mood", "SAD CALM GLAD")
 
@@ -155,13 +155,14 @@ def test_find_mixture_never_looks_at_the_test_rows(plain, examples):
     assert second.coef_ == pytest.approx(first.coef_, abs=1e-3)
 
 
-def test_the_last_block_wins_only_when_it_is_asked_for(plain, examples):
+def test_one_rule_chooses_the_site_and_the_last_block_wins_only_alone(plain, examples):
     y = tml.capture(plain, examples.text, 2).tensor[:, 3]
     y = (y > y.median()).numpy()
     default = tml.find_mixture(plain, examples.text, y, readable=False)
     assert default.sites_.log_loss.idxmin() == 2
     assert default.site_ == 1
-    assert tml.find_mixture(plain, examples.text, y, sites=range(3), readable=False).site_ == 2
+    for sites, wanted in ((range(3), 1), (["final", 2, 1, 0], 1), ([2], 2)):
+        assert tml.find_mixture(plain, examples.text, y, sites=sites, readable=False).site_ == wanted
 
 
 def test_labels_as_tensors_and_as_dates(setting):
@@ -184,7 +185,7 @@ def test_activations_captured_another_way_get_a_warning(setting, plain):
 )
 def test_a_tie_between_blocks_goes_to_the_most_readable_and_then_to_the_middle(error, readability, wanted):
     table = pd.DataFrame({"log_loss": [0.6, 0.5, 0.41, 0.42, 0.38, 0.1], "standard_error": error})
-    assert _best_block(table.assign(readability=readability)) == wanted
+    assert _best_site(table.assign(readability=readability, site=range(6)), 6) == wanted
 
 
 def test_find_mixture_refuses_padded_ids_without_their_mask(plain, examples):
@@ -194,3 +195,53 @@ def test_find_mixture_refuses_padded_ids_without_their_mask(plain, examples):
         tml.find_mixture(plain, tokens.ids, data.label)
     from_ids, from_texts = (tml.find_mixture(plain, x, data.label, k=3) for x in (tokens, iter(data.text)))
     assert from_ids.token_ids_.tolist() == from_texts.token_ids_.tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Not shown to beat chance")
+def test_random_labels_are_seldom_said_to_beat_chance_and_uneven_classes_do_not_flatter(plain, examples):
+    def found(share, seed):
+        labels = np.random.default_rng(seed).permutation(len(examples)) < share * len(examples)
+        return tml.find_mixture(plain, examples.text, labels, k=3, sites=[1], seed=seed)
+
+    assert sum(found(0.5, seed).beats_chance_ for seed in range(6)) == 0
+    uneven = found(0.02, 0)
+    assert not uneven.beats_chance_
+    assert uneven.report_.loc[0, ["accuracy", "balanced"]].tolist() == pytest.approx([0.98, 0.5], abs=0.02)
+    assert not repr(uneven.fit(tml.capture(plain, examples.text, 1), examples.label)).startswith("Not shown")
+
+
+@pytest.mark.filterwarnings("ignore:Not shown to beat chance", "ignore:.*truncated")
+@pytest.mark.parametrize("pack", [None, "cut"])
+def test_texts_that_are_equal_once_cut_do_not_leak(model, pack):
+    random = np.random.default_rng(0)
+    kept, cut = random.integers(3, 700, (30, 6)).repeat(4, axis=0), random.integers(3, 700, (120, 20))
+    texts = np.hstack([np.zeros((120, 1), int), *((cut, kept) if pack is None else (kept, cut))]).tolist()
+    labels, options = np.arange(120) // 4 % 2, {"sites": [1], "pack": pack, "max_length": 6}
+    with pytest.warns(UserWarning, match="90 of 120 texts were joined"):
+        probe = tml.find_mixture(model, texts, labels, **options)
+    assert probe.n_joined_ == 90
+    assert (probe.split_.groupby(np.arange(120) // 4).nunique() == 1).all()
+    with pytest.warns(UserWarning, match="90 of 120 texts were joined"):
+        tml.sweep(model, texts, labels, 2, baselines=False, controls=False, **options)
+
+
+@pytest.mark.filterwarnings("ignore:Not shown to beat chance", "ignore:.*were joined")
+def test_the_token_checks_keep_near_copies_together(plain, examples):
+    texts, labels = [*examples.text[:60], *("RT " + examples.text[:60])], [*examples.label[:60]] * 2
+    acts, found = tml.capture(plain, texts, 1), tml.find_mixture(plain, texts, labels, sites=[1])
+    by_hand, groups = clone(found).fit(acts[:40], labels[:40]), [*range(60)] * 2
+    assert tml.knock_out(by_hand, acts, labels, texts=texts, draws=5).n_test[0] == 40
+    for probe, options in ((found, {}), (by_hand, {"texts": texts})):
+        pd.testing.assert_frame_equal(
+            *(tml.stability(probe, acts, labels, draws=1, **given) for given in (options, {"groups": groups}))
+        )
+
+
+@pytest.mark.filterwarnings("ignore:Not shown to beat chance")
+def test_find_mixture_obeys_the_hooks_that_it_is_given_and_no_other(model, examples):
+    hook, data = tiny.direction(model, 0).steer(8), examples[:60]
+    with tml.hooked(model, tiny.direction(model, 0, seed=1).steer(8)):
+        probe = tml.find_mixture(model, data.text, data.label, k=2, sites=[1], hooks=[hook])
+    fitted = data.text[probe.split_ != "test"]
+    assert probe.was_fitted_on(tml.capture(model, fitted, 1, hooks=[hook])).all()
+    assert not probe.was_fitted_on(tml.capture(model, fitted, 1)).any()

@@ -1,5 +1,6 @@
 import html
 
+import numpy as np
 import pandas as pd
 import pytest
 from IPython.core.formatters import DisplayFormatter
@@ -11,11 +12,15 @@ import tokmix_lens as tml
 from studied import HOSTILE
 
 
-def shown(thing):
+def shown(thing, quoting=()):
+    """The page, which has no markup from the data and, outside the texts that it quotes, no template."""
     page = DisplayFormatter().format(thing)[0]["text/html"]
     assert "<script" not in page
     assert "<b>" not in page
-    assert "{" not in page.partition("</style>")[2] or "Steering" in page
+    body = html.unescape(page.partition("</style>")[2])
+    for text in sorted(quoting, key=len, reverse=True):
+        body = body.replace(text, "")
+    assert "{" not in body
     return html.unescape(page)
 
 
@@ -54,7 +59,7 @@ def test_continuations_side_by_side(plain):
     view = tml.show_steering(plain, direction, [HOSTILE, "I"], [0, 9], temperature=0)
     wanted = tml.generate(plain, [HOSTILE, "I"], hooks=[direction.steer(9)])
     assert view.table.query("alpha == 9").continuation.tolist() == wanted
-    assert wanted[1] in shown(view)
+    assert wanted[1] in shown(view, quoting=view.table.continuation)
 
 
 @pytest.mark.parametrize("site", [1, "final"])
@@ -73,3 +78,20 @@ def test_a_page_replaces_only_a_page_of_ours(tmp_path):
     with pytest.raises(FileExistsError, match="not a page of ours"):
         tml.save_report(probe, path)
     assert path.read_text() == "mine"
+
+
+def test_a_probe_that_is_not_shown_to_beat_chance_says_so_first(tmp_path):
+    model, data, _ = studied.fitted()
+    score = tml.capture(model, data.text, 0, pool="mean").tensor[:, 3]
+    real = tml.find_mixture(model, data.text, score > score.median(), pool="mean", sites=[0])
+    with pytest.warns(UserWarning, match="^Not shown to beat chance"):
+        noise = tml.find_mixture(
+            model, data.text, np.random.default_rng(0).permutation(data.label), sites=[0]
+        )
+    assert repr(noise).startswith("Not shown to beat chance")
+    assert repr(real).startswith("TokenMixtureProbe(")
+    assert shown(noise).index("Not shown to beat chance") < shown(noise).index("<h3>")
+    assert "Not shown" not in shown(real)
+    assert f"{real.report_.balanced[0]:.1%}" in shown(real).partition("Balanced accuracy")[2]
+    body = tml.save_report({"a": real, "b": noise}, tmp_path / "page.html").read_text().rpartition("</h1>")[2]
+    assert body.index("b: Not shown to beat chance") < body.index("<h2>")

@@ -33,6 +33,7 @@ def test_a_stopped_reproduction_goes_on_to_the_same_tables(plain, tmp_path, monk
     monkeypatch.setattr(conca_paper, "train_sae", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tml.reproduce_conca(plain, CORPUS, tmp_path / "cut", parts=["tables"], **SMALL)
+    (tmp_path / "cut" / "scores" / "pca-0.json").write_text('{"metric": ["as version 0.3.0 kept it"]}')
     resumed = tml.reproduce_conca(plain, CORPUS, tmp_path / "cut", parts=["tables"], **SMALL)
     pd.testing.assert_frame_equal(resumed["comparison"], whole["comparison"])
     assert kinds == ["topk", "batchtopk", "batchtopk", "p_anneal"]
@@ -52,6 +53,7 @@ def test_the_ablation_grid_is_the_papers(plain, tmp_path):
     assert (cells.surrogate != "exp").sum() == 21
     assert cells["clip"].dropna().tolist() == [20, 30, 40, 50]
     assert cells.value.between(0, 1).all()
+    assert (table.metric == "pair_auc").sum() == (table.metric == "mpc_shuffled").sum() == len(cells)
     assert not (tmp_path / "activations").exists()
 
 
@@ -63,5 +65,6 @@ def test_the_synthetic_world_hides_its_latents_where_a_probe_finds_them():
     guessing = np.maximum(world.chances @ bits, 1 - world.chances @ bits).mean()
     assert world.probe_accuracy() > guessing + 0.05
     table = tml.synthetic_graph(graphs=2, steps=5, progress=False).set_index(["dictionary", "metric"])
-    assert table.verdict["conca", "mpc"].startswith(("not shown", "worse"))
+    assert table.verdict["conca", "pair_auc"].startswith(("not shown", "worse"))
+    assert table.verdict["conca", "mpc"] == ""
     assert (table.n == 2).all()

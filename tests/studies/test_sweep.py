@@ -4,6 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.neighbors import NearestCentroid
+from sklearn.preprocessing import normalize
 
 import tiny
 import tokmix_lens as tml
@@ -26,16 +28,19 @@ def test_a_planted_concept_is_found_at_its_site_and_the_controls_lack_it():
     model, ids, labels, acts = planted()
     table = tml.sweep(model, ids, labels, [1, 2, 100, "all"], acts=acts, solver="both", epochs=3)
     best = table[table.chosen].fillna({"k": 0}).set_index(["method", "k"])
-    assert len(best) == 6 * 4 + 6
-    ours = best.loc["token mixture"]
-    assert ours.solver.tolist() == ["forward", "forward", "paper", "paper"]
-    assert (ours.site[2], ours.retention[700], ours.saturates.sum()) == (1, 1, 1)
+    assert len(best) == 5 * 4 + 2 + 7
+    assert (table.groupby("method").solver.nunique() == 1).all()
+    ours, recipe = best.loc["token mixture"], best.loc["paper's recipe"]
+    assert (ours.index.tolist(), recipe.index.tolist()) == ([1, 2], [1, 2, 100, 700])
+    assert (ours.site[2], ours.retention[2], recipe.retention[700], ours.saturates.sum()) == (1, 1, 1, 1)
     assert ours.accuracy[2] > 0.95
-    assert ours.of_dense[2] == pytest.approx(ours.accuracy[2] / best.accuracy["linear probe", 0])
+    assert ours.beats_chance[2]
+    assert ours.of_dense[2] == pytest.approx(ours.accuracy[2] / best.accuracy["dense probe", 0])
     for control in ("shuffled labels", "Gaussian head", "rotated head", "random tokens"):
         assert best.lead_low[control, 2] > 0
+        named = f"{control}, paper's recipe", 100
+        assert best.lead[named] == pytest.approx(recipe.accuracy[100] - best.accuracy[named])
     assert best.low["text length", 0] < 0.5 < best.high["text length", 0]
-    assert best.accuracy["paper's recipe", 700] == ours.accuracy[700]
 
     parts = split_rows(ids, *number_labels(labels, 500), None, 0)
     for row in table[table.role == "mixture"].itertuples():
@@ -111,3 +116,45 @@ def test_activations_of_other_texts_or_hooks_do_not_pass(tmp_path):
     for seed in (0, 1):
         steered = tml.capture(model, ids, [1], hooks=[tiny.direction(model, 0, seed).steer(40)])
         pd.testing.assert_frame_equal(run(acts=steered, to=tmp_path), run(acts=steered))
+
+
+def test_on_shuffled_labels_nothing_beats_chance_however_uneven_the_classes():
+    model, ids, _, acts = planted()
+    for share in (0.5, 0.04):
+        labels = np.random.default_rng(0).random(500) < share
+        table = tml.sweep(model, ids, labels, 2, acts=acts[1], epochs=2).query("chosen")
+        assert not table.beats_chance.any()
+        assert not (table.lead_low > 0).any()
+    assert table.set_index("method").loc[
+        "majority class", ["accuracy", "balanced"]
+    ].tolist() == pytest.approx([0.96, 0.5], abs=0.03)
+
+
+def test_a_baseline_has_one_name_here_and_in_find_mixture():
+    model, ids, labels, acts = planted()
+    table = tml.sweep(model, ids, labels, 2, acts=acts[1], controls=["majority class"]).set_index("method")
+    assert set(tml.find_mixture(model, ids, labels, 2, sites=[1]).report_.method) < set(table.index)
+    parts = split_rows(ids, *number_labels(labels, 500), None, 0)
+    x, train, test = acts[1].origin.as_seen(acts[1].tensor).numpy(), parts == "train", parts == "test"
+    wanted = NearestCentroid().fit(x[train], labels[train]).score(x[test], labels[test])
+    assert table.accuracy["difference in means"] == wanted
+    means = normalize([x[train & (labels == label)].mean(axis=0) for label in (False, True)])
+    assert table.accuracy["nearest by cosine"] == np.mean((x[test] @ means.T).argmax(axis=1) == labels[test])
+    assert table.validation["difference in means"] != table.validation["nearest by cosine"]
+    by_paper = tml.sweep(
+        model, ids, labels, 2, acts=acts[1], solver="paper", baselines="linear probe", controls=False
+    )
+    assert by_paper.method.tolist() == ["paper's recipe", "dense probe"]
+
+
+def test_hooks_act_and_a_folder_knows_which(tmp_path):
+    model, ids, labels, _ = planted()
+    run = functools.partial(tml.sweep, model, ids, labels, 2, sites=[1], baselines=False, controls=False)
+    own, other = ([tiny.direction(model, 0, seed).steer(40)] for seed in (0, 1))
+    wanted = run(acts=tml.capture(model, ids, [1], hooks=own))
+    assert wanted.accuracy[0] != run().accuracy[0]
+    for _ in range(2):
+        pd.testing.assert_frame_equal(run(hooks=own, to=tmp_path), wanted)
+    for hooks in (other, ()):
+        with pytest.raises(FileExistsError, match="other"):
+            run(hooks=hooks, to=tmp_path)

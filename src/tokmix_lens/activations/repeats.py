@@ -26,8 +26,14 @@ class Marks:
 
     def hold(self, rows: Float[Tensor, "m d_model"]) -> Bool[np.ndarray, "m"]:
         """Which of these rows are among the marked ones."""
-        distinct = KDTree(np.unique(self._marks, axis=0))
-        return np.isfinite(distinct.query(self._of(rows), distance_upper_bound=self._near)[0])
+        return self.find(rows) >= 0
+
+    def find(self, rows: Float[Tensor, "m d_model"]) -> Int[np.ndarray, "m"]:
+        """For each of these rows, the number of a marked one that it repeats, or -1."""
+        distinct, first = np.unique(self._marks, axis=0, return_index=True)
+        return np.append(first, -1)[
+            KDTree(distinct).query(self._of(rows), distance_upper_bound=self._near)[1]
+        ]
 
     def numbers(self) -> Int[np.ndarray, "n"]:
         """A number for each row, which its repeats share."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,12 @@ def run_probe(
     folders = _folder_names(sorted(data["label"].unique()))
     earlier = _check_out(out, folders, overwrite)
     model, name = load(*loading), loading[0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not shown to beat chance")  # It is printed first.
+        probe = find_mixture(model, data["text"], data["label"], groups=data.get("group"), **options)
+    if notice := probe.chance_notice():
+        print(notice, end="\n\n")
     print(f"{data['label'].nunique()} classes in {name}, from {len(data)} texts")
-    probe = find_mixture(model, data["text"], data["label"], groups=data.get("group"), **options)
     show_probe(probe)
     results = results_of(probe, name) | {"directions": folders}
     (out / _REPORT).unlink(missing_ok=True)  # Should a prompt fail, it must not pass for this run's.
@@ -62,7 +67,12 @@ def results_of(probe: TokenMixtureProbe, model: str) -> dict[str, Any]:
         "test": probe.report_,
         "validation": probe.sites_,
     }
-    return {"model": model, "site": probe.site_} | tables
+    return {
+        "beats_chance": probe.beats_chance_,
+        "model": model,
+        "site": probe.site_,
+        "n_joined": probe.n_joined_,
+    } | tables
 
 
 def _check_out(out: Path, folders: dict[str, str], overwrite: bool) -> list[str]:

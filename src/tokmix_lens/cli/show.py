@@ -49,7 +49,12 @@ def show_probe(probe: TokenMixtureProbe) -> None:
         print(f"  {label}: {'  '.join(shown)}")
     print(f"\nHeld-out accuracy on {probe.report_['n_test'][0]} texts (95% interval):")
     for row in probe.report_.itertuples():
-        print(f"  {row.method:<20} {row.accuracy:6.1%}  ({row.low:.1%} to {row.high:.1%})")
+        print(f"  {row.method:<20} {_accuracies(row)}")
+
+
+def _accuracies(row: Any) -> str:
+    plain = f"{row.accuracy:6.1%}  ({row.low:.1%} to {row.high:.1%})"
+    return f"{plain:<27} balanced {row.balanced:6.1%}  ({row.balanced_low:.1%} to {row.balanced_high:.1%})"
 
 
 def show_steering(
@@ -84,11 +89,11 @@ def show_sweeps(table: pd.DataFrame) -> None:
     """For each task, every method's test accuracy at the site that validation chose."""
     for task, rows in table[table["chosen"]].groupby("task", sort=False):
         print(f"\n{task}: accuracy on {rows['n_test'].iloc[0]} test rows (95% interval)")
+        if not rows["beats_chance"][rows["role"] == "mixture"].any():
+            print("  No mixture is shown to beat chance.")
+        width = max(map(len, rows["method"]))
         for row in rows.itertuples():
             budget, site = (
                 "" if pd.isna(v) else f"{name} {v}" for name, v in (("K", row.k), ("site", row.site))
             )
-            print(
-                f"  {row.method:<20} {budget:<9} {site:<8} {row.accuracy:6.1%}  ({row.low:.1%} to "
-                f"{row.high:.1%})"
-            )
+            print(f"  {row.method:<{width}} {budget:<9} {site:<8} {_accuracies(row)}")

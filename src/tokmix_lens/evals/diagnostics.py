@@ -7,10 +7,11 @@ import torch
 from sklearn.manifold import TSNE
 
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.statistics import POSITIVE, ratio_interval
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.evals import logistic
 from tokmix_lens.evals.inputs import ConceptRows, TaskRows, as_seen, checked, codes_of
-from tokmix_lens.evals.intervals import SUMMARY, ratio_interval, scores, summarised
+from tokmix_lens.evals.intervals import SUMMARY, scores, summarised
 from tokmix_lens.steering.dictionary import Dictionary
 
 
@@ -42,7 +43,7 @@ def diversity(head: Unembedding, *, candidates: int = 16384, draws: int = 3, see
         pivoted = np.argsort(scipy.linalg.lu(differences, p_indices=True)[0])[:width]
         spectra.append([scipy.linalg.svdvals(rows) for rows in (differences[pivoted], differences[:width])])
     rows = [
-        (selection, index, *ratio_interval(values, np.ones(draws)))
+        (selection, index, *ratio_interval(values, np.ones(draws), POSITIVE))
         for selection, spectrum in zip(("pivoted", "random"), np.transpose(spectra, (1, 2, 0)), strict=True)
         for index, values in enumerate(spectrum)
     ]

@@ -1,6 +1,7 @@
 """Capture word pairs and tasks once, for any number of dictionaries at one site."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,19 +9,20 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.data.pairs import read_pairs
+from tokmix_lens.data.splits import linked_pairs, units_of
 from tokmix_lens.data.tasks import named_tasks, split_task
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, reading_like
-from tokmix_lens.hooks.prompts import encode_items, length_limit
+from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.slots import attached_hooks_aside
+from tokmix_lens.hooks.windows import ids_as_read
 
 Given = Activations | Float[Tensor, "n d_model"]
 
@@ -70,6 +72,7 @@ class TaskRows:
     shifted: bool = False
     test_groups: Int[np.ndarray, "n_test"] | None = None
     """Numbered from 0, and equal for test rows that are not independent."""
+    test_texts: Sequence[str] = ()
 
     def __repr__(self) -> str:
         return f"TaskRows({self.name!r}, {len(self.train)} rows to train on, {len(self.test)} to test on)"
@@ -77,18 +80,19 @@ class TaskRows:
 
 @attached_hooks_aside()
 def capture_pairs(model: Any, pairs: Any = None, **options: Any) -> list[ConceptRows]:
-    """The last token's row for each bare word.
+    """The last token's row for each bare word. With `bos=False` too, words follow BOS if any is one token.
 
     `pairs` is what `read_pairs` takes. The options go to `capture`, which needs `like=` or `site=`.
     """
-    table = read_pairs(pairs)
-    numbers, words = pd.concat([table["source"], table["target"]]).factorize()
-    acts, numbers = capture(model, list(words), pool="last", **options), numbers.reshape(2, -1)
-    concepts = []
+    table, host = read_pairs(pairs), host_of(model)
+    numbers, distinct = pd.concat([table["source"], table["target"]]).factorize()
+    words, numbers = list(distinct), numbers.reshape(2, -1)
+    options = past_first_position(host, words, options)
+    acts = capture(model, words, pool="last", **options)
+    units, concepts = units_of(words, None, ids_as_read(host, words, **options)), []
     for name, rows in table.groupby("concept", sort=False):
         source, target = numbers[:, rows.index]
-        links = coo_array((np.ones(len(rows)), (source, target)), shape=(len(words), len(words)))
-        groups = connected_components(links, directed=False)[1][source]
+        groups = linked_pairs(units[source], units[target])
         concepts.append(
             ConceptRows(str(name), acts[source], acts[target], rows.duplicated().to_numpy(), groups)
         )
@@ -104,6 +108,7 @@ def capture_tasks(
     site: Any = None,
     bos: bool | None = None,
     max_length: int | None = None,
+    hooks: Sequence[Hook] = (),
     n_train: int = 256,
     n_test: int = 256,
     seed: int = 0,
@@ -117,8 +122,9 @@ def capture_tasks(
             pair of them for a shifted task. By default, the shipped sentiment sentences.
         like: As in `capture`.
         site: As in `capture`.
-        bos: As in `capture`.
+        bos: As in `capture`. A task that has a text of one token is read after BOS all the same.
         max_length: As in `capture`.
+        hooks: Hooks that act while the texts are read. Attached ones don't.
         n_train: The most training rows of a task. A shifted one gets four times as many.
         n_test: The most test rows of a task.
         seed: Fixes the splits.
@@ -126,47 +132,50 @@ def capture_tasks(
     """
     host = host_of(model)
     site, bos, max_length = reading_like(host, like, site, bos, max_length)
-    limit, sizes = (
-        length_limit(host, max_length),
-        (check_count("n_train", n_train), check_count("n_test", n_test)),
-    )
-    named = named_tasks(tasks)
-    splits, captured = {name: split_task(name, task, *sizes, seed) for name, task in named.items()}, []
+    sizes = check_count("n_train", n_train), check_count("n_test", n_test)
+    reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length}
 
-    def ids(table: pd.DataFrame) -> list[tuple[int, ...]]:
-        rows = encode_items(host, table["text"].tolist(), table.index, False, bos, None).rows
-        return [
-            (*row[:bos], *row[bos + len(row) - limit :]) if limit and len(row) > limit else (*row,)
-            for row in rows
-        ]
+    def read(texts: list[str]) -> list[Any]:
+        return ids_as_read(host, texts, **past_first_position(host, texts, reading))
 
-    for name, split in tqdm(
+    splits = {name: split_task(name, task, *sizes, seed, read) for name, task in named_tasks(tasks).items()}
+    captured = []
+    for name, (train, test, shifted) in tqdm(
         splits.items(), desc="capture", unit="task", delay=1, leave=False, disable=not progress
     ):
-        train, test = ids(split.train), ids(split.test)
-        known = set(train)  # Texts that differ only in what was cut are the same to the model.
-        unseen = np.array([row not in known for row in test])
-        labels = [
-            torch.tensor(side.to_numpy()) for side in (split.train["label"], split.test["label"][unseen])
-        ]
-        if labels[1].all() or not labels[1].any():
-            raise ValueError(
-                f"Cut to {limit} tokens, task {name!r} has no test texts of some class left. Raise "
-                "max_length."
+        texts = [*train["text"], *test["text"]]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* texts were truncated")  # Not once for each of many tasks.
+            acts = capture(
+                model, texts, hooks=hooks, progress=False, **past_first_position(host, texts, reading)
             )
-        acts = capture(model, train + test, site, bos=bos, max_length=limit, progress=False)
         captured.append(
             TaskRows(
                 name,
                 acts[: len(train)],
-                labels[0],
-                acts[len(train) :][unseen],
-                labels[1],
-                split.shifted,
-                split.test["group"][unseen].factorize()[0],
+                torch.tensor(train["label"].to_numpy()),
+                acts[len(train) :],
+                torch.tensor(test["label"].to_numpy()),
+                shifted,
+                test["group"].factorize()[0],
+                test["text"].tolist(),
             )
         )
     return captured
+
+
+def past_first_position(host: Host, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    """`capture`'s options, with BOS if a text's last token would otherwise be its first.
+
+    A first position's row is outsized, and no dictionary is trained on it. All the texts get BOS or none
+    does, since a probe could tell the two readings apart.
+    """
+    has_bos = options.get("bos")
+    if has_bos is None:
+        has_bos = getattr(options.get("like"), "tokenisation", {}).get("bos", True)
+    if has_bos or min(map(len, ids_as_read(host, texts, **options))) > 1:
+        return options
+    return options | {"bos": True}
 
 
 def as_seen(rows: Given) -> Float[Tensor, "n d_model"]:

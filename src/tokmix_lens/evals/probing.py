@@ -1,7 +1,7 @@
 """How well a logistic probe on a dictionary's codes does on tasks, by the area under the ROC curve."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,11 @@ from tokmix_lens.core.checks import check_count
 from tokmix_lens.evals import logistic
 from tokmix_lens.evals.concepts import correlations
 from tokmix_lens.evals.inputs import TaskRows, checked, codes_of
-from tokmix_lens.evals.intervals import scores, summarised
+from tokmix_lens.evals.intervals import by_item, scores, summarised
 from tokmix_lens.steering.dictionary import Dictionary
 
 SHOTS = (4, 8, 16, 32, 128)
+_MANY_TASKS = 5
 Codes = Float[Tensor, "n n_codes"]
 Predictions = Iterable[tuple[str, Float[Tensor, "*draws n_test"]]]
 
@@ -35,10 +36,21 @@ def few_shot(
 
     Each of `draws` samples has as many rows of one class as of the other, and is the same for every
     dictionary.
-    By default there are 3 for each task, or 20 if there is only one.
+    By default there are 3 for each task, or 20 if there are fewer than five tasks.
     """
-    alone = sum(not task.shifted for task in checked(tasks, TaskRows, "capture_tasks")) == 1
-    n_draws = check_count("draws", (20 if alone else 3) if draws is None else draws)
+    return _reported(few_shot_parts(dictionary, tasks, shots, draws, seed), detail)
+
+
+def few_shot_parts(
+    dictionary: Dictionary,
+    tasks: list[TaskRows],
+    shots: Sequence[int] = SHOTS,
+    draws: int | None = None,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """What `few_shot` sums up."""
+    few = sum(not task.shifted for task in checked(tasks, TaskRows, "capture_tasks")) < _MANY_TASKS
+    n_draws = check_count("draws", (20 if few else 3) if draws is None else draws)
     shots = np.atleast_1d(shots).tolist()
     if any(check_count("shots", n) < 4 or n % 2 for n in shots):
         raise ValueError(f"shots must be even numbers of at least 4, but are {shots!r}.")
@@ -58,7 +70,7 @@ def few_shot(
             )
             yield f"auc_{n}_shot", probes.logits(other[:, chosen].transpose(0, 1))
 
-    return _scored(dictionary, tasks, False, predict, detail)
+    return _scored(dictionary, tasks, False, predict)
 
 
 def drawn_rows(labels: Bool[Tensor, "n_train"], n: int, draws: int, seed: int) -> Tensor | None:
@@ -75,12 +87,17 @@ def shifted(
     dictionary: Dictionary, tasks: list[TaskRows], *, c: float = 1.0, detail: bool = False
 ) -> pd.DataFrame:
     """`auc_shifted`: a probe on all codes with a fixed penalty, tested on another distribution."""
+    return _reported(shifted_parts(dictionary, tasks, c), detail)
+
+
+def shifted_parts(dictionary: Dictionary, tasks: list[TaskRows], c: float = 1.0) -> pd.DataFrame:
+    """What `shifted` sums up."""
 
     def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
         own, other = logistic.kernels(train, test)
         yield "auc_shifted", logistic.fit(own, task.train_labels, c).logits(other)
 
-    return _scored(dictionary, tasks, True, predict, detail)
+    return _scored(dictionary, tasks, True, predict)
 
 
 def sparse_probing(
@@ -91,6 +108,13 @@ def sparse_probing(
     A probe on all codes does as well on any rotation of the stream. This one needs single codes to mean
     something.
     """
+    return _reported(sparse_probing_parts(dictionary, tasks, ks), detail)
+
+
+def sparse_probing_parts(
+    dictionary: Dictionary, tasks: list[TaskRows], ks: Sequence[int] = (1, 5)
+) -> pd.DataFrame:
+    """What `sparse_probing` sums up."""
 
     def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
         strength = correlations(task.train_labels.float(), train).abs()
@@ -103,7 +127,11 @@ def sparse_probing(
             )
             yield f"auc_{k}_code", logistic.fit(own, task.train_labels, 1.0).logits(other)
 
-    return _scored(dictionary, tasks, False, predict, detail)
+    return _scored(dictionary, tasks, False, predict)
+
+
+def _reported(parts: pd.DataFrame, detail: bool) -> pd.DataFrame:
+    return by_item(parts) if detail else summarised(parts)
 
 
 def _scored(
@@ -111,12 +139,13 @@ def _scored(
     tasks: list[TaskRows],
     is_shifted: bool,
     predict: Callable[[TaskRows, Codes, Codes], Predictions],
-    detail: bool,
 ) -> pd.DataFrame:
-    """The interval is over tasks, if there are several."""
+    """A row for each task; or, where tasks are too few for an interval, for each `part` of its test rows."""
     found: dict[str, dict[TaskRows, np.ndarray]] = {}
+    names: dict[TaskRows, str] = {}
     for task in checked(tasks, TaskRows, "capture_tasks"):
         if task.shifted == is_shifted:
+            names[task] = _unused(task.name, names.values())
             for metric, logits in predict(
                 task, codes_of(dictionary, task.train), codes_of(dictionary, task.test)
             ):
@@ -126,21 +155,29 @@ def _scored(
         wanted = "shifted: a (train, test) pair" if is_shifted else "a single table with enough rows"
         raise ValueError(f"None of these tasks is {wanted}. Add one to capture_tasks.")
     tables = [
-        scores(metric, [task.name for task in by_task], [values.mean() for values in by_task.values()])
-        if len(by_task) > 1
-        else _within_task(metric, *by_task.popitem())
+        scores(metric, [names[task] for task in by_task], [v.mean() for v in by_task.values()]).assign(part=0)
+        if len(by_task) >= _MANY_TASKS
+        else pd.concat(_within_task(metric, names[task], task, values) for task, values in by_task.items())
         for metric, by_task in found.items()
     ]
-    return summarised(pd.concat(tables), detail)
+    return pd.concat(tables, ignore_index=True).drop(columns="value")
 
 
-def _within_task(metric: str, task: TaskRows, values: Float[np.ndarray, "draws n_test"]) -> pd.DataFrame:
-    """Items are groups of test rows. Several draws each get their own share of those, so that both vary."""
+def _unused(name: str, taken: Collection[str]) -> str:
+    return name if name not in taken else f"{name} {len(taken)}"
+
+
+def _within_task(
+    metric: str, name: str, task: TaskRows, values: Float[np.ndarray, "draws n_test"]
+) -> pd.DataFrame:
+    """Parts are groups of test rows. Several draws each get their own share of those, so that both vary."""
     rows = np.arange(values.shape[1])
-    item = rows if task.test_groups is None else task.test_groups
-    item = item % len(values) if len(values) > 1 else item
-    names = [f"{task.name}, test part {i}" for i in range(item.max() + 1)]
-    return scores(metric, names, np.bincount(item, values[item % len(values), rows]), np.bincount(item))
+    part = rows if task.test_groups is None else pd.factorize(task.test_groups)[0]
+    part = part % len(values) if len(values) > 1 else part
+    own = values[part % len(values), rows]
+    own += values.mean() - own.mean()  # The figure itself is that of every draw on every row.
+    table = scores(metric, name, np.bincount(part, own) / len(rows), np.bincount(part) / len(rows))
+    return table.assign(part=table.index)
 
 
 def auc_by_row(logits: Float[np.ndarray, "n"], y: Bool[np.ndarray, "n"]) -> Float[np.ndarray, "n"]:

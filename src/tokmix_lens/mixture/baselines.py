@@ -1,4 +1,4 @@
-"""The classifiers that a mixture is reported beside."""
+"""The classifiers that a mixture is reported beside, and the one name of each in every table."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +12,22 @@ from torch.nn.functional import cross_entropy, normalize
 
 from tokmix_lens.mixture.logistic import Logistic
 from tokmix_lens.mixture.paper import BATCH, RATE, WEIGHT_DECAY
+
+MIXTURE = "token mixture"
+RECIPE = "paper's recipe"
+SOLVERS = {"forward": MIXTURE, "paper": RECIPE}
+"""A mixture is named for its solver."""
+DIFFERENCE_IN_MEANS = "difference in means"
+NEAREST_BY_COSINE = "nearest by cosine"
+DENSE_PROBE = "dense probe"
+RANDOM_TOKENS = "random tokens"
+MLP = "MLP"
+NON_NEGATIVE_L1 = "non-negative L1"
+SHUFFLED_LABELS = "shuffled labels"
+GAUSSIAN_HEAD = "Gaussian head"
+ROTATED_HEAD = "rotated head"
+TEXT_LENGTH = "text length"
+MAJORITY_CLASS = "majority class"
 
 Scorer = Callable[[Float[Tensor, "m d_model"]], Float[Tensor, "m classes"]]
 _INVERSE_PENALTIES = (1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 1.0, 10.0)
@@ -49,7 +65,7 @@ def difference_in_means(fit: Labelled) -> Linear:
 
 
 def nearest_by_cosine(fit: Labelled) -> Linear:
-    """The paper's difference in means: the class mean at the smallest angle wins."""
+    """What the paper calls difference in means: the class mean at the smallest angle wins."""
     means = normalize(_class_means(fit), dim=1)
     return Linear(means, torch.zeros(len(means)), torch.zeros(means.shape[1]))
 

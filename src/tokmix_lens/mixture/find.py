@@ -1,6 +1,7 @@
 """From labelled texts to a probe, with the site chosen and the result tested."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,20 @@ from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_choice
-from tokmix_lens.core.site import Site
-from tokmix_lens.core.statistics import share_interval
+from tokmix_lens.core.site import Site, depth
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import PARTS, split_rows, units_of
+from tokmix_lens.data.splits import PARTS, partition
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, parse_sites
+from tokmix_lens.hooks.decoding import decoded
 from tokmix_lens.hooks.head import unembedding
-from tokmix_lens.hooks.prompts import Texts, as_list
+from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.hooks.prompts import Texts, checked_items
 from tokmix_lens.hooks.slots import attached_hooks_aside
+from tokmix_lens.hooks.windows import ids_as_read
+from tokmix_lens.mixture import baselines
+from tokmix_lens.mixture.accuracy import accuracies
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 
@@ -36,6 +41,7 @@ def find_mixture(
     groups: Any = None,
     sites: Iterable[Site] | None = None,
     pool: str = "last",
+    hooks: Sequence[Hook] = (),
     basis: str = "folded",
     solver: str = "forward",
     readable: bool = True,
@@ -50,21 +56,27 @@ def find_mixture(
     The rows are split 60:20:20. The probe that is returned is fitted on the training and validation rows and
     has never seen the test rows. Beside the usual attributes it has:
 
-    - `report_`: test accuracy with a 95% interval, beside a dense probe, difference in means and the
-      majority class, all at the chosen site.
+    - `beats_chance_`: whether the interval of its balanced accuracy is above chance. If not, the tokens may
+      be noise, and a warning, the probe's `repr` and its view say so.
+    - `report_`: test `accuracy` and `balanced` accuracy with 95% intervals, beside a dense probe, difference
+      in means and the majority class, all at the chosen site.
     - `sites_`: each site's validation accuracy and log loss, the loss's standard error, and the
       tokens' readability.
-    - `split_`: each row's part.
+    - `split_`: each row's part, and `n_joined_`: how many texts or groups were joined to another for their
+      text.
 
     Args:
         model: A model from any host.
         texts: As in `capture`.
         labels: A label of any type for each text.
         k: The most tokens to use.
-        groups: A value for each text; equal ones stay on one side of the split. Repeated texts always do.
-        sites: The sites to choose among, by lowest validation loss. By default every block is scored and,
-            of those within a standard error of the best, the most readable wins, but never the last.
+        groups: A value for each text; equal ones stay on one side of the split. Texts that are equal,
+            or nearly so, always do.
+        sites: The sites to choose among; by default every block. Of those within a standard error of the
+            lowest validation loss, the most readable wins. The last block and `"final"` win only if there is
+            no other.
         pool: `"last"` or `"mean"`.
+        hooks: Hooks that act while the texts are read. Attached ones don't.
         basis: As in `unembedding`.
         solver: As in `TokenMixtureProbe`.
         readable: As in `TokenMixtureProbe`.
@@ -78,11 +90,10 @@ def find_mixture(
     if "site" in options:
         raise TypeError(f"find_mixture chooses among sites. For one, pass sites=[{options['site']!r}].")
     host = host_of(model)
-    items = as_list(texts)
-    if isinstance(texts, Iterator):  # Anything else goes to capture as it came, to be checked for padding.
-        texts = items
+    items = checked_items(host, texts)
     classes, codes = number_labels(labels, len(items))
-    parts = split_rows(items, classes, codes, groups, seed)
+    ids = ids_as_read(host, items, pool=pool, **options)
+    parts, units, n_joined = partition(decoded(host, items), classes, codes, groups, seed, ids)
     train, validation, test = (parts == part for part in PARTS)
     head = unembedding(model, basis=basis)
     probe = TokenMixtureProbe(
@@ -91,7 +102,7 @@ def find_mixture(
     probe.check_parameters()
 
     tried = list(dict.fromkeys(parse_sites(host, range(host.n_layers) if sites is None else sites).values()))
-    captured = capture(model, texts, tried, pool=pool, progress=progress, **options)
+    captured = capture(model, items, tried, pool=pool, hooks=hooks, progress=progress, **options)
     scores = []
     for site in tqdm(tried, desc="fit", unit="site", delay=1, leave=False, disable=not progress):
         fitted = clone(probe).fit(captured[site][train], codes[train])
@@ -100,22 +111,28 @@ def find_mixture(
         losses = -np.log(chances[np.arange(len(chances)), codes[validation]].clip(min=1e-15))
         scores.append((site, accuracy, losses.mean(), sem(losses), fitted.readability_ or 0.0))
     table = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss", "standard_error", "readability"])
-    acts = captured[tried[_best_block(table) if sites is None else table["log_loss"].idxmin()]]
+    acts = captured[tried[_best_site(table, host.n_layers)]]
 
     probe.fit(acts[~test], classes[codes[~test]])
     probe.sites_ = table
     probe.split_ = pd.Series(parts, name="split")
-    probe.report_ = _report(probe, head, acts, codes, parts, units_of(items, groups))
+    probe.report_ = _report(probe, head, acts, codes, parts, units)
+    probe.beats_chance_, probe.n_joined_ = bool(probe.report_["beats_chance"][0]), n_joined
+    probe.remember_units(acts, units)
+    if not probe.beats_chance_:
+        warnings.warn(probe.chance_notice(), stacklevel=3)
     return probe
 
 
-def _best_block(table: pd.DataFrame) -> int:
-    """Of the blocks that tie with the best, the most readable, or else the one nearest the middle."""
-    eligible = table[: max(1, len(table) - 1)]  # A push after the last block goes straight to the logits.
+def _best_site(table: pd.DataFrame, n_layers: int) -> int:
+    """The row of the most readable site that ties with the best, or else of the one nearest the middle."""
+    depths = table["site"].map(depth)
+    early = depths < n_layers - 1  # A push after the last block goes straight to the logits.
+    eligible = table[early] if early.any() else table
     best = eligible.loc[eligible["log_loss"].idxmin()]
     tied = eligible[eligible["log_loss"] <= best["log_loss"] + best["standard_error"]]
     ranked = tied.sort_values("log_loss").index
-    return min(ranked, key=lambda block: (-tied["readability"][block], abs(block - len(table) // 2)))
+    return min(ranked, key=lambda row: (-tied["readability"][row], abs(depths[row] - n_layers // 2)))
 
 
 def _report(
@@ -130,13 +147,12 @@ def _report(
     held = parts == "test"
     train, validation, test = (Labelled(x[parts == part], y[parts == part]) for part in PARTS)
     predictions = {
-        "token mixture": probe.predict_proba(acts[held]).argmax(axis=1),
-        "dense probe": dense_probe(train, validation).predict(test.x),
-        "difference in means": difference_in_means(Labelled(x[~held], y[~held])).predict(test.x),
-        "majority class": np.bincount(codes[~held]).argmax(),
+        baselines.SOLVERS[probe.solver]: probe.predict_proba(acts[held]).argmax(axis=1),
+        baselines.DENSE_PROBE: dense_probe(train, validation).predict(test.x),
+        baselines.DIFFERENCE_IN_MEANS: difference_in_means(Labelled(x[~held], y[~held])).predict(test.x),
+        baselines.MAJORITY_CLASS: np.bincount(codes[~held]).argmax(),
     }
-    rows = [
-        (method, acts.site, *share_interval(predicted == codes[held], units[held]), len(test.y))
+    return pd.DataFrame(
+        {"method": method, "site": acts.site} | accuracies(predicted == codes[held], codes[held], units[held])
         for method, predicted in predictions.items()
-    ]
-    return pd.DataFrame(rows, columns=["method", "site", "accuracy", "low", "high", "n_test"])
+    )

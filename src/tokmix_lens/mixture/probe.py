@@ -22,6 +22,7 @@ from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
 from tokmix_lens.data.labels import as_column, number_labels
+from tokmix_lens.data.same_text import joined
 from tokmix_lens.mixture.paper import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
 from tokmix_lens.steering.direction import Direction
@@ -62,6 +63,8 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
     report_: pd.DataFrame
     sites_: pd.DataFrame
     split_: pd.Series
+    beats_chance_: bool
+    n_joined_: int
 
     def __init__(
         self,
@@ -152,8 +155,31 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         table = table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
         self.tokens_ = table[["token_id", "token", "label", "weight", "importance", "bytes"]]
         self._directions: dict[Any, Direction] = {}
-        for stale in ("report_", "sites_", "split_"):  # find_mixture's figures describe its own fit.
-            self.__dict__.pop(stale, None)
+        for stale in ("report_", "sites_", "split_", "beats_chance_", "n_joined_", "_units"):
+            self.__dict__.pop(stale, None)  # find_mixture's figures describe its own fit.
+
+    def remember_units(self, X: Rows, units: np.ndarray) -> None:
+        """Keep which of these rows a split must hold together, since rows alone don't show near repeats."""
+        self._units = Marks(_matrix(X, self.origin_, self.n_features_in_), self.origin_), units
+
+    def units_of_rows(self, X: Rows) -> np.ndarray:
+        """A number for each row, shared by its repeats and by the rows that `find_mixture` kept with it."""
+        rows = _matrix(X, self.origin_, self.n_features_in_)
+        repeats = Marks(rows, self.origin_).numbers()
+        marks, units = getattr(self, "_units", (self._marks, np.arange(self.n_rows_)))
+        found = marks.find(rows)
+        return joined(repeats, np.where(found >= 0, units[found], -1 - np.arange(len(rows))))
+
+    def chance_notice(self) -> str:
+        """What to say before anything else if `find_mixture` did not show that this probe beats chance."""
+        if getattr(self, "beats_chance_", True):
+            return ""
+        own = self.report_.iloc[0]
+        return (
+            f"Not shown to beat chance: its tokens may be noise. Balanced accuracy on {own['n_test']} test "
+            f"texts is {own['balanced']:.1%} ({own['balanced_low']:.1%} to {own['balanced_high']:.1%}), and "
+            f"chance is {1 / len(self.classes_):.1%}."
+        )
 
     def was_fitted_on(self, X: Rows) -> np.ndarray:
         """For each row, whether it was among those of the fit."""
@@ -211,6 +237,9 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
                 tokens=self._labels.assign(weight=self.weights_ @ contrast.numpy()),
             )
         return self._directions[index, site]
+
+    def __repr__(self, N_CHAR_MAX: int = 700) -> str:
+        return f"{self.chance_notice()}\n{super().__repr__(N_CHAR_MAX)}".lstrip()
 
     def _repr_html_(self) -> str:
         from tokmix_lens.report.summaries import summary

@@ -57,8 +57,19 @@ def save_report(results: Any, path: str | os.PathLike[str], *, title: str = "Rep
         for heading, (parts, table) in found.items()
     ]
     drawn = any(isinstance(part, Figure) for parts, _ in found.values() for part in parts)
+    # A probe's own view opens with its notice, so only those further down need one at the top.
+    notices = [
+        fragment("notice", f"{heading}: {thing.chance_notice()}")
+        for heading, thing in list(named.items())[1:]
+        if isinstance(thing, TokenMixtureProbe) and thing.chance_notice()
+    ]
     return write_page(
-        path, "page.html", title=title, sections=sections, plotly=drawn and Markup(get_plotlyjs())
+        path,
+        "page.html",
+        title=title,
+        notices=notices,
+        sections=sections,
+        plotly=drawn and Markup(get_plotlyjs()),
     )
 
 

@@ -50,7 +50,14 @@ def _probe(probe: TokenMixtureProbe) -> Any:
     ]
     report = probe.report_.to_dict("records") if hasattr(probe, "report_") else []
     where = f" in {place(probe.origin_, probe.site_)}" if probe.origin_ else ""
-    return fragment("probe", f"{probe.n_tokens_:,} tokens{where}", classes, report)
+    return fragment(
+        "probe",
+        f"{probe.n_tokens_:,} tokens{where}",
+        classes,
+        report,
+        probe.chance_notice(),
+        getattr(probe, "n_joined_", 0),
+    )
 
 
 def _direction(direction: Direction) -> Any:

@@ -17,6 +17,7 @@ from tokmix_lens.core.site import Site
 from tokmix_lens.core.statistics import p_value
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.brain import Brain
+from tokmix_lens.evals.inputs import past_first_position
 from tokmix_lens.evals.voxels import Maps, standardised
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
@@ -65,7 +66,7 @@ def brain_alignment(
         draws: For each null.
         seed: Fixes the split and the nulls.
         progress: Show progress bars.
-        **options: Passed to `capture`, such as `chat=True`.
+        **options: Passed to `capture`, such as `chat=True`. Words follow BOS if any is one token.
 
     Returns:
         A row for each `subject` (and their `"mean"`), `region`, `k`, `site`, `metric` and choice of `words`:
@@ -87,7 +88,7 @@ def brain_alignment(
     median = np.median(brain.ratings)
     high = brain.ratings > median if median < brain.ratings.max() else brain.ratings >= median
     texts = [template.replace("{}", word) for word in brain.words]
-    acts = capture(model, texts, tried, progress=progress, **options)
+    acts = capture(model, texts, tried, progress=progress, **past_first_position(host, texts, options))
     rows = torch.stack([head.view(acts[site].tensor, acts[site].origin) for site in tried]).to(head.atoms)
 
     folds = list(StratifiedKFold(_FOLDS, shuffle=True, random_state=seed).split(high, high))

@@ -2,9 +2,10 @@
 
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
@@ -13,16 +14,23 @@ from tokmix_lens.conca.controls import NAMES, controls
 from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.data.pairs import read_pairs
+from tokmix_lens.data.splits import units_of
+from tokmix_lens.evals.probing import few_shot_parts, shifted_parts, sparse_probing_parts
 from tokmix_lens.evals.sharing import shared_reading
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
+from tokmix_lens.hooks.decoding import decoded
 from tokmix_lens.hooks.prompts import Texts
 from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.hooks.windows import open_corpus
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.studies.verdicts import judged
 
-EVALUATIONS = ("mpc", "rank_fraction", "reconstruction", "fidelity", "few_shot", "shifted", "sparse_probing")
+_ON_PAIRS = ("pair_auc", "mpc", "rank_fraction")
+_ON_TEXTS = ("reconstruction", "fidelity")
+_ON_TASKS = ("few_shot", "shifted", "sparse_probing")
+EVALUATIONS = (*_ON_PAIRS, *_ON_TEXTS, *_ON_TASKS)
+_FEWEST_CONTROL_ROWS = 16
 
 
 @attached_hooks_aside()
@@ -48,11 +56,11 @@ def compare(
         dictionaries: By name.
         model: A model from any host.
         texts: A corpus as in `capture`, which no dictionary was trained on. It serves reconstruction and
-            fidelity, and gives the controls their mean and covariance.
+            fidelity, and the controls are fitted on it: for each half of the texts, on the other half.
         pairs: As in `read_pairs`; by default our own.
         tasks: As in `evals.capture_tasks`; by default the shipped sentiment sentences.
-        only: Some of `"mpc"`, `"rank_fraction"`, `"reconstruction"`, `"fidelity"`, `"few_shot"`, `"shifted"`
-            and `"sparse_probing"`.
+        only: Some of `"pair_auc"`, `"mpc"`, `"rank_fraction"`, `"reconstruction"`, `"fidelity"`,
+            `"few_shot"`, `"shifted"` and `"sparse_probing"`.
         max_tokens: Read this many tokens of `texts`, or with None all.
         bos: By default the dictionaries'. It must be given if they differ.
         max_length: By default the dictionaries' shortest.
@@ -81,8 +89,7 @@ def compare(
     bench = Bench(
         model, *reading, corpus, read_pairs(pairs, encoding=encoding), tasks, only, max_tokens, seed, progress
     )
-    added, rivals = bench.controls_for({name: d.n_codes for name, d in dictionaries.items()})
-    return judged(bench.scores({**dictionaries, **added}), rivals)
+    return bench.against_controls(dictionaries)
 
 
 class Bench:
@@ -110,18 +117,19 @@ class Bench:
         host = host_of(model)
         reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length, "progress": progress}
         self.tasks, self.concepts = [], []
-        if self.only & {"few_shot", "shifted", "sparse_probing"}:
+        if self.only & set(_ON_TASKS):
             self.tasks = evals.capture_tasks(model, tasks, seed=seed, **task_sizes, **reading)
         if only is None:  # Each kind of task is scored if there is one.
             kinds = {task.shifted for task in self.tasks}
-            self.only -= {name for name in EVALUATIONS[4:] if (name == "shifted") not in kinds}
-        if self.only & {"mpc", "rank_fraction"}:
+            self.only -= {name for name in _ON_TASKS if (name == "shifted") not in kinds}
+        if self.only & set(_ON_PAIRS):
             self.concepts = evals.capture_pairs(model, pairs, **reading)
         # The corpus may be a stream that can be read only once, so its first texts are kept.
         first, second = itertools.tee(corpus)
         self.rows = capture(model, first, pool="tokens", pack="split", max_tokens=max_tokens, **reading)
         self.texts = list(itertools.islice(second, self.rows.origin.data["n_texts"]))
-        self._reading = {"bos": bos, "max_length": max_length, "max_tokens": max_tokens, "progress": progress}
+        self._spelt = decoded(host, self.texts)
+        self._reading = {"bos": bos, "max_length": max_length, "progress": progress}
         if len(self.rows) < 2 * host.d_model:
             warnings.warn(
                 f"{len(self.rows)} tokens are too few for a covariance of width {host.d_model}, so the "
@@ -129,41 +137,95 @@ class Bench:
                 stacklevel=3,
             )
 
-    def controls_for(self, widths: Mapping[str, int]) -> tuple[dict[str, Dictionary], dict[str, list[str]]]:
-        """The controls, and for each dictionary the names of those at its own width."""
-        added: dict[str, Dictionary] = {}
-        by_width = {}
-        for width in sorted(set(widths.values())):
-            made = controls(self.rows, width, seed=self.seed)
-            several = len(set(widths.values())) > 1
-            by_width[width] = [
-                name + f" {width}" * (several and name.startswith("untrained")) for name in made
-            ]
-            added |= {
-                name: d.to(host_of(self.model).device)
-                for name, d in zip(by_width[width], made.values(), strict=True)
+    def against_controls(self, dictionaries: Mapping[str, Dictionary]) -> pd.DataFrame:
+        """Judge each dictionary against controls of its width, never fitted on the rows that score them."""
+        widths = sorted({dictionary.n_codes for dictionary in dictionaries.values()})
+        names = {
+            (width, kind): kind + f" {width}" * (len(widths) > 1 and kind.startswith("untrained"))
+            for width in widths
+            for kind in NAMES
+        }
+
+        def fitted_on(rows: np.ndarray) -> dict[str, Dictionary]:
+            return {
+                names[width, kind]: control.to(host_of(self.model).device)
+                for width in widths
+                for kind, control in controls(self.rows[rows], width, seed=self.seed).items()
             }
-        return added, {name: by_width[width] for name, width in widths.items()}
+
+        tables = []
+        if labelled := self.only - set(_ON_TEXTS):
+            tables += self._scores({**dictionaries, **fitted_on(self._untested_rows())}, labelled)
+        if on_texts := self.only & set(_ON_TEXTS):
+            half = self._half_of_rows()
+            if min(half.sum(), (~half).sum()) < _FEWEST_CONTROL_ROWS:
+                tables += self._scores(dictionaries, on_texts)
+            else:
+                for scored in (half, ~half):
+                    tables += self._scores({**dictionaries, **fitted_on(~scored)}, on_texts, scored)
+        rivals = {name: [names[d.n_codes, kind] for kind in NAMES] for name, d in dictionaries.items()}
+        return judged(_in_order(tables, [*dictionaries, *dict.fromkeys(names.values())]), rivals)
 
     def scores(self, dictionaries: Mapping[str, Dictionary]) -> pd.DataFrame:
-        """A row for each dictionary, metric and item."""
-        jobs: list[tuple[str, Any, dict[str, Any]]] = [
-            ("mpc", self.concepts, {"seed": self.seed}),
-            ("mpc", self.concepts, {"seed": self.seed, "exponentiate": False}),
-            ("rank_fraction", self.concepts, {}),
-            ("reconstruction", self.rows, {}),
-            ("few_shot", self.tasks, {"seed": self.seed}),
-            ("shifted", self.tasks, {}),
-            ("sparse_probing", self.tasks, {}),
+        """A row for each dictionary, metric and item; if tasks are few, for each `part` of their rows."""
+        return _in_order(self._scores(dictionaries, self.only), list(dictionaries))
+
+    def _half_of_rows(self) -> np.ndarray:
+        """A mask of about half of the rows, with texts and their near repeats whole."""
+        units = units_of(self._spelt, None)[self.rows.rows["text"]]
+        sizes = np.bincount(units)
+        return np.isin(units, np.argsort(-sizes, kind="stable")[::2])
+
+    def _untested_rows(self) -> np.ndarray:
+        """A mask of the rows whose text is not also a test text of a task."""
+        tested = [text for task in self.tasks for text in task.test_texts]
+        units = units_of([*self._spelt, *tested], None)
+        kept = ~np.isin(units[self.rows.rows["text"]], units[len(self.texts) :])
+        if kept.sum() < min(_FEWEST_CONTROL_ROWS, len(kept)):
+            raise ValueError(
+                "The controls are fitted on texts, but nearly all of those are test texts of the tasks. Give "
+                "a corpus of other texts."
+            )
+        return kept
+
+    def _scores(
+        self, dictionaries: Mapping[str, Dictionary], only: Collection[str], rows: np.ndarray | None = None
+    ) -> list[pd.DataFrame]:
+        """Run these evaluations. Reconstruction and fidelity are scored on the texts of these `rows`."""
+        text_of_row = self.rows.rows["text"].to_numpy()[slice(None) if rows is None else rows]
+        texts, seed = np.unique(text_of_row), self.seed
+
+        def rebuilt(dictionary: Dictionary) -> pd.DataFrame:
+            # On all rows, since a text's share of the variance is taken about the mean of all.
+            table = evals.reconstruction(dictionary, self.rows, detail=True)
+            return table[table["item"].isin(texts)]
+
+        jobs: list[tuple[str, Callable[[Dictionary], pd.DataFrame]]] = [
+            ("pair_auc", lambda d: evals.pair_auc(d, self.concepts, seed=seed, detail=True)),
+            ("mpc", lambda d: evals.mpc(d, self.concepts, seed=seed, detail=True)),
+            ("mpc", lambda d: evals.mpc(d, self.concepts, seed=seed, exponentiate=False, detail=True)),
+            ("rank_fraction", lambda d: evals.rank_fraction(d, self.concepts, detail=True)),
+            ("reconstruction", rebuilt),
+            ("few_shot", lambda d: few_shot_parts(d, self.tasks, seed=seed)),
+            ("shifted", lambda d: shifted_parts(d, self.tasks)),
+            ("sparse_probing", lambda d: sparse_probing_parts(d, self.tasks)),
         ]
         named = tqdm(dictionaries.items(), desc="compare", delay=1, leave=False, disable=not self.progress)
         tables = [
-            getattr(evals, job)(dictionary, given, detail=True, **options).assign(dictionary=name)
+            score(dictionary).assign(dictionary=name)
             for name, dictionary in named
-            for job, given, options in jobs
-            if job in self.only
+            for job, score in jobs
+            if job in only
         ]
-        if "fidelity" in self.only:
-            tables.append(evals.fidelity(dictionaries, self.model, self.texts, detail=True, **self._reading))  # type: ignore[arg-type]
-        table = pd.concat(tables)[["dictionary", "metric", "item", "total", "weight"]].astype({"item": str})
-        return pd.concat([table[table["dictionary"] == name] for name in dictionaries], ignore_index=True)
+        if "fidelity" in only:
+            # max_tokens may have cut the last text short, and the count of rows cuts it at the same place.
+            options: dict[str, Any] = self._reading | {"max_tokens": len(text_of_row), "detail": True}
+            table = evals.fidelity(dictionaries, self.model, [self.texts[i] for i in texts], **options)
+            tables.append(table.assign(item=texts[table["item"]]))
+        return tables
+
+
+def _in_order(tables: list[pd.DataFrame], dictionaries: list[str]) -> pd.DataFrame:
+    table = pd.concat(tables).reindex(columns=["dictionary", "metric", "item", "part", "total", "weight"])
+    table = table.fillna({"part": 0}).astype({"item": str, "part": int})
+    return pd.concat([table[table["dictionary"] == name] for name in dictionaries], ignore_index=True)

@@ -1,6 +1,7 @@
 """The ConCA paper's tables and ablation grid, in a folder where a stopped run goes on."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -22,7 +23,7 @@ from tokmix_lens.core.spreadsheets import save_tables
 from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.data.pairs import read_pairs
 from tokmix_lens.data.tasks import named_tasks, split_task
-from tokmix_lens.evals.intervals import summarised
+from tokmix_lens.evals.intervals import by_item, summarised
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, stream
 from tokmix_lens.hooks.head import unembedding
@@ -32,6 +33,7 @@ from tokmix_lens.hooks.windows import open_corpus
 from tokmix_lens.saes.adapter import SAEDictionary
 from tokmix_lens.saes.training import train_sae
 from tokmix_lens.studies.compare import Bench
+from tokmix_lens.studies.scoring import kept_scores
 from tokmix_lens.studies.synthetic import synthetic_graph
 from tokmix_lens.studies.verdicts import judged
 from tokmix_lens.studies.workspace import Workspace, digest, opened
@@ -144,9 +146,12 @@ def reproduce_conca(
         )
     given = {"corpus": texts, "pairs": read_pairs(pairs, encoding=encoding), "tasks": named_tasks(tasks)}
     # A mistake must come out before the folder is tied to these settings.
-    ConCAConfig(width=size.width, lr=size.lr, norm="group", groups=32, alpha=min(size.alphas))
+    ConCAConfig(
+        objective="surrogate", width=size.width, lr=size.lr, norm="group", groups=32, alpha=min(size.alphas)
+    )
     for name, task in given["tasks"].items():
-        split_task(name, task, size.task_rows, size.task_rows, 0)
+        with warnings.catch_warnings(action="ignore"):  # They come again when the tasks are captured.
+            split_task(name, task, size.task_rows, size.task_rows, 0)
     settings = asdict(size) | {name: digest(value) for name, value in given.items()} | {"live": live}
     tables: dict[str, pd.DataFrame] = {}
     with opened(Path(out).expanduser(), origin, settings) as workspace:
@@ -198,18 +203,23 @@ class _Reproduction:
         for seed in range(self.size.seeds):
             for name in tqdm(makers, desc=f"seed {seed}", disable=not self.progress):
                 found.append(
-                    self.workspace.kept(f"{name}-{seed}", partial(self._scores, name, makers[name], seed))
+                    kept_scores(
+                        self.workspace, f"{name}-{seed}", partial(self._scores, name, makers[name], seed)
+                    )
                 )
                 if name not in added:
-                    curve = self.workspace.kept(f"{name}-{seed}-curve", partial(_history, makers[name], seed))
+                    curve = kept_scores(
+                        self.workspace, f"{name}-{seed}-curve", partial(_history, makers[name], seed)
+                    )
                     curves.append(curve.assign(dictionary=name, seed=seed))
         # Seeds are averaged within each item. `by_seed` shows how they differ.
-        items = pd.concat(found).groupby(["dictionary", "metric", "item"], sort=False, as_index=False).mean()
+        keys = ["dictionary", "metric", "item", "part"]
+        items = pd.concat(found).groupby(keys, sort=False, as_index=False).mean()
         by_seed = pd.concat(
             [summarised(table).assign(seed=i // len(makers)) for i, table in enumerate(found)]
         )
         table = judged(items, {name: added for name in makers if name not in added})
-        return {"comparison": table, "by_seed": by_seed, "items": items, "curves": pd.concat(curves)}
+        return {"comparison": table, "by_seed": by_seed, "items": by_item(items), "curves": pd.concat(curves)}
 
     def diagnostics(self) -> dict[str, pd.DataFrame]:
         """Figures 15 and 16."""
@@ -222,8 +232,8 @@ class _Reproduction:
         """Appendix M."""
         steps = min(1000, self.size.steps)
         return {
-            "synthetic": self.workspace.kept(
-                "synthetic", partial(synthetic_graph, steps=steps, progress=self.progress)
+            "synthetic": kept_scores(
+                self.workspace, "synthetic", partial(synthetic_graph, steps=steps, progress=self.progress)
             )
         }
 
@@ -242,8 +252,8 @@ class _Reproduction:
         ]
         cells = [cell | {"seed": seed} for cell in grid for seed in range(size.seeds)]
         tables = [
-            self.workspace.kept(
-                "-".join(map(str, ["ablation", *cell.values()])), partial(self._cell, cell)
+            kept_scores(
+                self.workspace, "-".join(map(str, ["ablation", *cell.values()])), partial(self._cell, cell)
             ).assign(**cell)
             for cell in tqdm(cells, desc="ablation", disable=not self.progress)
         ]
@@ -359,6 +369,7 @@ class _Reproduction:
             rows = _clipped(rows, clip)
         return pd.concat(
             [
+                evals.pair_auc(conca, concepts),
                 *(evals.mpc(conca, concepts, exponentiate=e) for e in (True, False)),
                 evals.reconstruction(conca, rows),
             ]

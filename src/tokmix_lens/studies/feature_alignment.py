@@ -13,6 +13,8 @@ from tokmix_lens.core.statistics import p_value
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.data.splits import shuffled_labels
 from tokmix_lens.evals.nearest import Space
+from tokmix_lens.hooks.prompts import Texts
+from tokmix_lens.mixture.baselines import SHUFFLED_LABELS
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.steering.direction import Direction
@@ -27,6 +29,7 @@ def feature_alignment(
     labels: Any = None,
     *,
     groups: Any = None,
+    texts: Texts = None,
     null: Sequence[Direction] | None = None,
     draws: int = 1000,
     shuffles: int = 99,
@@ -44,6 +47,7 @@ def feature_alignment(
         acts: With a probe, its activations.
         labels: With a probe, its labels.
         groups: If each group has one label, it still has after shuffling.
+        texts: As in `knock_out`.
         null: Directions of your own to serve as a further null, such as your method's on shuffled labels.
         draws: Isotropic directions.
         shuffles: Refits.
@@ -77,14 +81,14 @@ def feature_alignment(
                 f"The probe was fitted on {source.n_rows_} rows, and acts holds {used.sum()} of them. Pass "
                 "them all."
             )
-        units = row_units(source, acts, groups)
+        units = row_units(source, acts, groups, texts, codes)
         random, rows, refits = np.random.default_rng(seed), acts[used], []
         for _ in tqdm(
             range(_enough("shuffles", shuffles)), desc="shuffles", delay=1, leave=False, disable=not progress
         ):
             refit = refitted(source, rows, shuffled_labels(codes[used], units[used], random), random)
             refits.append(torch.stack([direction.vector for direction in _directions(refit, dictionary)]))
-        nulls["shuffled labels"] = [space.best(vectors) for vectors in torch.stack(refits, dim=1)]
+        nulls[SHUFFLED_LABELS] = [space.best(vectors) for vectors in torch.stack(refits, dim=1)]
     if null is not None:
         _enough("The number of directions in null", len(null))
         for other in null:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,24 +18,25 @@ from tokmix_lens.core.spreadsheets import save_tables
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.brain import Brain
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import split_rows, subsample
+from tokmix_lens.data.splits import partition, subsample
 from tokmix_lens.data.tasks import named_tasks
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.measure import model_origin
 from tokmix_lens.hooks.slots import attached_hooks_aside
+from tokmix_lens.hooks.windows import ids_as_read
+from tokmix_lens.mixture.baselines import SOLVERS
 from tokmix_lens.mixture.paper import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.studies.brain import brain_alignment
 from tokmix_lens.studies.feature_alignment import feature_alignment
+from tokmix_lens.studies.scoring import kept_scores
 from tokmix_lens.studies.sweep import PAPER_KS, block_sites, sweep, token_budgets
-from tokmix_lens.studies.sweep_methods import MIXTURE, RECIPE
 from tokmix_lens.studies.token_checks import knock_out, refitted, stability, token_overlap
 from tokmix_lens.studies.workspace import Workspace, digest, opened
 
-SOLVERS = {"forward": MIXTURE, "paper": RECIPE}
 _K = 100  # The paper reads, knocks out and compares tokens at this budget.
 
 
@@ -67,7 +68,7 @@ def reproduce_token_mixture(
         ks: As in `sweep`.
         sites: By default every block.
         max_rows: Subsample each task to about so many rows, with groups whole.
-        max_length: The most tokens of a text.
+        max_length: The most tokens of a text. A longer one loses its end, as in the paper.
         chat: Use the chat template. By default, if the model has one.
         draws: For each null that needs a refit or a shuffle.
         seed: Fixes every split and draw.
@@ -82,9 +83,6 @@ def reproduce_token_mixture(
     budgets, limit = token_budgets(ks, head), max_rows and check_count("max_rows", max_rows)
     if check_count("draws", draws) < 5:
         raise ValueError(f"draws must be at least 5 to give a z-score, but is {draws}.")
-    tables = {name: _prepared(name, task, limit, seed) for name, task in named_tasks(tasks).items()}
-    if not tables:
-        raise ValueError("There are no tasks. Pass at least one labelled file or table.")
     extra = []
     if dictionary is not None:
         dictionary.check(model)
@@ -92,6 +90,11 @@ def reproduce_token_mixture(
     chat = bool(getattr(host.tokenizer, "chat_template", None)) if chat is None else chat
     reading: dict[str, Any] = {"chat": chat, "max_length": min(max_length, host.n_ctx or max_length)}
     settings = reading | {"ks": budgets, "sites": tried, "max_rows": limit, "draws": draws, "seed": seed}
+    reading["pack"] = "cut"  # The paper keeps a long text's start.
+    read = partial(ids_as_read, host, **reading)
+    tables = {name: _prepared(name, task, limit, seed, read) for name, task in named_tasks(tasks).items()}
+    if not tables:
+        raise ValueError("There are no tasks. Pass at least one labelled file or table.")
     found: dict[str, list[pd.DataFrame]] = {}
     probes: dict[str, dict[str, TokenMixtureProbe]] = {solver: {} for solver in SOLVERS}
 
@@ -124,6 +127,8 @@ def reproduce_token_mixture(
             keep("sweep", swept, task=name)
             for solver, method in SOLVERS.items():
                 chosen = swept[swept["chosen"] & (swept["method"] == method)]
+                if chosen.empty:  # Every budget is above d_model, where only the recipe goes.
+                    continue
                 best = chosen.loc[(chosen["k"] - _K).abs().idxmin()]
                 probe = TokenMixtureProbe(head, int(best["k"]), solver=solver, **options)
                 checks = _token_tables(
@@ -133,7 +138,9 @@ def reproduce_token_mixture(
                     measure = partial(
                         _alignment, head, probe, dictionary, acts[extra[0]], data, draws, progress
                     )
-                    checks["alignment"] = workspace.kept(f"{key}-{solver}-{_mark(dictionary)}", measure)
+                    checks["alignment"] = kept_scores(
+                        workspace, f"{key}-{solver}-{_mark(dictionary)}", measure
+                    )
                 for table, rows in checks.items():
                     keep(
                         table,
@@ -151,7 +158,7 @@ def reproduce_token_mixture(
                     probe, acts[best["site"]][train], data["label"][train], random
                 )
         for solver in SOLVERS:
-            if len(tables) > 1:
+            if len(probes[solver]) > 1:
                 keep("overlap", token_overlap(probes[solver]), solver=solver)
             if brain is not None:
                 options = reading | {
@@ -162,13 +169,17 @@ def reproduce_token_mixture(
                     "sites": tried,
                 }
                 measure = partial(brain_alignment, model, brain, progress=progress, **options)
-                keep("brain", workspace.kept(f"brain-{solver}-{_mark(brain)}", measure), solver=solver)
+                keep(
+                    "brain", kept_scores(workspace, f"brain-{solver}-{_mark(brain)}", measure), solver=solver
+                )
         results = {name: pd.concat(parts, ignore_index=True) for name, parts in found.items()}
         save_tables(folder, results)
     return results
 
 
-def _prepared(name: str, task: Any, max_rows: int | None, seed: int) -> pd.DataFrame:
+def _prepared(
+    name: str, task: Any, max_rows: int | None, seed: int, read: Callable[[list[Any]], Any]
+) -> pd.DataFrame:
     """A task's rows with their part, checked before any is captured."""
     if not isinstance(task, pd.DataFrame) or not {"text", "label"} <= set(task.columns):
         found = listing(task.columns) if isinstance(task, pd.DataFrame) else type(task).__name__
@@ -178,9 +189,10 @@ def _prepared(name: str, task: Any, max_rows: int | None, seed: int) -> pd.DataF
         ["text", "label", "group"]
     ]
     data = data.assign(label=data["label"].astype(str))
-    return data.assign(
-        part=split_rows(data["text"].tolist(), *number_labels(data["label"], len(data)), data["group"], seed)
-    )
+    texts = data["text"].tolist()
+    split = partition(texts, *number_labels(data["label"], len(data)), data["group"], seed, read(texts))
+    # From here on a group also holds the texts that are nearly equal to its own.
+    return data.assign(part=split.parts, group=split.units if split.n_joined else data["group"])
 
 
 def _token_tables(
@@ -217,8 +229,8 @@ def _token_tables(
     )
     return {
         "tokens": probe.tokens_.drop(columns="bytes"),
-        "knock_out": workspace.kept(f"{key}-knock-out", knocked),
-        "stability": workspace.kept(f"{key}-stability", stable),
+        "knock_out": kept_scores(workspace, f"{key}-knock-out", knocked),
+        "stability": kept_scores(workspace, f"{key}-stability", stable),
     }
 
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from importlib.metadata import version
@@ -17,24 +17,30 @@ from tqdm.auto import tqdm
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, listing
 from tokmix_lens.core.site import Site
-from tokmix_lens.core.statistics import grouped_ratio, share_interval
 from tokmix_lens.core.unembedding import Unembedding, check_head
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import split_rows, units_of
+from tokmix_lens.data.splits import partition
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture, parse_sites
+from tokmix_lens.hooks.decoding import decoded
 from tokmix_lens.hooks.head import unembedding
+from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.measure import model_origin
 from tokmix_lens.hooks.prompts import Texts, checked_items
 from tokmix_lens.hooks.slots import attached_hooks_aside
+from tokmix_lens.hooks.windows import ids_as_read
+from tokmix_lens.mixture.baselines import DENSE_PROBE, MIXTURE, NON_NEGATIVE_L1
 from tokmix_lens.mixture.paper import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
-from tokmix_lens.studies.sweep_methods import BASELINES, BUDGETED, CONTROLS, MIXTURE, RECIPE, SITELESS, Fitter
-from tokmix_lens.studies.workspace import digest, opened
+from tokmix_lens.studies.scoring import kept_scores
+from tokmix_lens.studies.sweep_methods import BASELINES, BUDGETED, CONTROLS, SITELESS, Fitter
+from tokmix_lens.studies.sweep_table import sweep_table
+from tokmix_lens.studies.workspace import Workspace, digest, opened
 
 PAPER_KS = (10, 100, 1000, 5000, 30000, "all")
-SATURATED = 0.95
+_PAPERS_NAMES = {"linear probe": DENSE_PROBE}
+_TEXTS_UNDER_HOOKS = 8
 _COLUMNS_AT_ONCE = 160  # Sites times classes that share the recipe's products.
 _ENTRIES_AT_ONCE = 2**28
 Job = tuple[str, str, list[Any], list[int]]
@@ -50,6 +56,7 @@ def sweep(
     groups: Any = None,
     sites: Iterable[Site] | None = None,
     acts: Mapping[Site, Activations] | None = None,
+    hooks: Sequence[Hook] = (),
     solver: str = "forward",
     baselines: bool | Sequence[str] = True,
     controls: bool | Sequence[str] = True,
@@ -69,13 +76,16 @@ def sweep(
         model: A model from any host.
         texts: As in `capture`.
         labels: A label of any type for each text.
-        ks: Token budgets; `"all"` is the whole vocabulary. Those above `d_model` use the paper's recipe.
+        ks: Token budgets; `"all"` is the whole vocabulary. Only the recipe fits those above `d_model`.
         groups: As in `find_mixture`.
         sites: By default every block.
         acts: These texts' activations by site, if you have captured them already.
-        solver: `"forward"`, `"paper"`, or `"both"` to add the recipe at every K.
-        baselines: True, False, or some of `"difference in means"`, `"linear probe"`, `"random tokens"`,
-            `"MLP"` and `"non-negative L1"`.
+        hooks: Hooks that act while the texts are read. Attached ones don't.
+        solver: `"forward"`, `"paper"`, or `"both"` to add the recipe at every K. The `method` is
+            `"token mixture"` for the first and `"paper's recipe"` for the second, which also ends the name of
+            a control that it fitted.
+        baselines: True, False, or some of `"difference in means"`, `"nearest by cosine"`, `"dense probe"`
+            (the paper's `"linear probe"`), `"random tokens"`, `"MLP"` and `"non-negative L1"`.
         controls: True, False, or some of `"shuffled labels"`, `"Gaussian head"`, `"rotated head"`,
             `"text length"` and `"majority class"`.
         basis: As in `unembedding`.
@@ -88,38 +98,40 @@ def sweep(
 
     Returns:
         A row for each `method`, `k` and `site`, with its `validation` accuracy and its test `accuracy` from
-        `low` to `high`. Report those that are `chosen`: each method and K at its best site on validation.
-        They also have `retention`, the share of the largest K's accuracy; `of_dense`, the share of the linear
-        probe's; and `lead`, by how much the mixture of that K is ahead; each with an interval. `saturates`
-        marks the least K that retains 95% on validation.
+        `low` to `high`; its `balanced` accuracy with an interval, and whether that `beats_chance`. Report
+        those that are `chosen`: each method and K at its best site on validation. They also have `retention`,
+        the share of the accuracy at that method's largest K; `of_dense`, the share of the dense probe's; and
+        `lead`, by how much the mixture of that K is ahead; each with an interval. `saturates` marks the
+        least K that retains 95% on validation.
     """
     check_choice("solver", solver, ("forward", "paper", "both"))
     check_choice("pool", options.get("pool", "last"), ("last", "mean"))
     host = host_of(model)
     items = checked_items(host, texts)
     classes, codes = number_labels(labels, len(items))
-    parts, units = split_rows(items, classes, codes, groups, seed), units_of(items, groups)
     head = unembedding(model, basis=basis)
-    epochs = epochs_for(int((parts == "train").sum())) if epochs is None else epochs
-    TokenMixtureProbe(head, epochs=epochs).check_parameters()
-    methods = [MIXTURE, *[RECIPE] * (solver == "both"), *_picked("baselines", baselines, BASELINES)]
-    methods += _picked("controls", controls, CONTROLS)
+    kinds = [MIXTURE, *_picked("baselines", baselines, BASELINES), *_picked("controls", controls, CONTROLS)]
     budgets = token_budgets(ks, head)
+    options |= {"hooks": hooks} if hooks else {}
     given = None if acts is None else _checked(acts, head, len(items), options)
     tried = block_sites(host, list(given) if given and sites is None else sites)
     if given and (absent := [site for site in tried if site not in given]):
         raise ValueError(f"acts lacks sites {listing(absent)}. Capture them, or leave out sites=.")
-
-    if given:
-        _check_texts(model, items, given[tried[0]], np.flatnonzero(parts == "train"))
+    ids = ids_as_read(host, items, **(_reading_of(given[tried[0]]) if given else options))
+    parts, units, _ = partition(decoded(host, items), classes, codes, groups, seed, ids)
+    epochs = epochs_for(int((parts == "train").sum())) if epochs is None else epochs
+    TokenMixtureProbe(head, epochs=epochs).check_parameters()
 
     reading = {name: repr(value) for name, value in options.items() if name != "batch_tokens"}
     if given:
+        _check_texts(model, items, given[tried[0]], np.flatnonzero(parts == "train"))
         reading = given[tried[0]].tokenisation | given[tried[0]].origin.data
     settings = {"data": digest([items, codes.tolist(), units.tolist()]), "reading": reading}
     settings |= {"basis": basis, "epochs": epochs, "seed": seed}  # type: ignore[dict-item]
     folder = None if to is None else Path(to).expanduser()
     with nullcontext() if folder is None else opened(folder, model_origin(host)[0], settings) as workspace:
+        if workspace is not None and hooks:
+            _check_hooks(workspace, model, items, options)
         store = folder and folder / "activations"
         captured = given or capture(model, items, tried, to=store, progress=progress, **options)
         lengths = np.array([_length(item) for item in items])
@@ -127,19 +139,17 @@ def sweep(
         width = max(
             1, min(_COLUMNS_AT_ONCE // len(classes), _ENTRIES_AT_ONCE // (len(items) * head.shape[1]))
         )
-        jobs = [job for method in methods for job in _jobs(method, solver, tried, budgets, head, width)]
-        tables, done = [], {}
+        jobs = [job for kind in kinds for job in _jobs(kind, solver, tried, budgets, head, width)]
+        tables = []
         marks = {site: digest(captured[site][:64].tensor.numpy()) for site in tried}
         for job in tqdm(jobs, desc="sweep", unit="fit", delay=1, leave=False, disable=not progress):
-            method, *how = job
-            # Past d_model the mixture is the recipe, so the two share those fits.
+            kind, *how = job
             mark = digest([how, version("tokmix-lens"), [marks.get(site) for site in how[1]]])[:12]
-            key = f"{MIXTURE if method == RECIPE else method} {how[0]} {mark}"
-            compute: Callable[[], pd.DataFrame] = partial(_run, fitter, job)
-            if key not in done:
-                done[key] = compute() if workspace is None else workspace.kept(key.replace(" ", "-"), compute)
-            tables.append(done[key].astype(object).assign(method=method, solver=how[0]))
-    return _summary(pd.concat(tables, ignore_index=True), units[parts == "test"], methods)
+            key, compute = f"{kind} {how[0]} {mark}".replace(" ", "-"), partial(_run, fitter, job)
+            fits = compute() if workspace is None else kept_scores(workspace, key, compute)
+            tables.append(fits.astype(object).assign(kind=kind, solver=how[0]))
+    test = parts == "test"
+    return sweep_table(pd.concat(tables, ignore_index=True), codes[test], units[test], kinds)
 
 
 def token_budgets(ks: Any, head: Unembedding) -> list[int]:
@@ -159,7 +169,8 @@ def block_sites(host: Host, sites: Iterable[Site] | None) -> list[Site]:
 def _picked(name: str, wanted: bool | Sequence[str], known: Sequence[str]) -> list[str]:
     if isinstance(wanted, bool):
         return list(known) if wanted else []
-    names = [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted))
+    given = [wanted] if isinstance(wanted, str) else wanted
+    names = list(dict.fromkeys(_PAPERS_NAMES.get(each, each) for each in given))
     for each in names:
         check_choice(f"Each of {name}", each, known)
     return names
@@ -180,14 +191,35 @@ def _checked(acts: Any, head: Unembedding, n: int, options: dict[str, Any]) -> d
     return {each.site: each for each in listed}
 
 
+def _reading_of(acts: Activations) -> dict[str, Any]:
+    """The options with which `capture` reads texts as it read these."""
+    names = ("pool", "chat", "bos", "max_length", "pack")
+    return {name: acts.tokenisation[name] for name in names if name in acts.tokenisation}
+
+
+def _check_hooks(workspace: Workspace, model: Any, items: list[Any], options: dict[str, Any]) -> None:
+    """Refuse a folder that was filled under other hooks. Names may be equal, so compare what they do."""
+    few = items[:: max(1, len(items) // _TEXTS_UNDER_HOOKS)]
+    with warnings.catch_warnings(action="ignore"):  # That a text is cut will be said.
+        hooked, plain = (
+            capture(model, few, "final", progress=False, **options | change).tensor.numpy()
+            for change in ({}, {"hooks": ()})
+        )
+    was = kept_scores(workspace, "under-hooks", lambda: pd.DataFrame({"value": hooked.ravel().tolist()}))
+    allowed = 0.02 * np.linalg.norm(hooked - plain) + 1e-5 * np.linalg.norm(hooked)
+    if np.linalg.norm(was["value"].to_numpy() - hooked.ravel()) > allowed:
+        raise FileExistsError(
+            f"{workspace.folder} holds a study under other hooks. Repeat its hooks, or choose another folder."
+        )
+
+
 def _check_texts(model: Any, items: list[Any], acts: Activations, rows: np.ndarray) -> None:
     """Capture a few texts again. Rows that were made under hooks can't be checked in this way."""
     if acts.origin.data.get("hooks"):
         return
     rows = rows[:: max(1, len(rows) // 4)]
-    reading = {name: acts.tokenisation[name] for name in ("pool", "chat", "bos", "max_length")}
     with warnings.catch_warnings(action="ignore"):  # That a text is cut has been said.
-        again = capture(model, [items[i] for i in rows], acts.site, progress=False, **reading)
+        again = capture(model, [items[i] for i in rows], acts.site, progress=False, **_reading_of(acts))
     found, wanted = (
         acts.origin.as_seen(read_rows(each, acts.origin, acts.shape[1], "acts"))
         for each in (acts[rows], again)
@@ -201,7 +233,8 @@ def _check_texts(model: Any, items: list[Any], acts: Activations, rows: np.ndarr
 def _length(item: Any) -> int:
     """In characters, or in tokens if it is a list of ids."""
     if not isinstance(item, str) and item and isinstance(item[0], Mapping):
-        return sum(len(message["content"]) for message in item)
+        contents = [message["content"] for message in item]
+        return sum(len(c) if isinstance(c, str) else sum(len(part["text"]) for part in c) for c in contents)
     return len(item)
 
 
@@ -212,15 +245,14 @@ def _jobs(
     together = [sites[start : start + width] for start in range(0, len(sites), width)]
     apart = [[site] for site in sites]
     if method not in BUDGETED:
-        runs: Any = [[None]] if method in SITELESS else together if method == "non-negative L1" else apart
+        runs: Any = [[None]] if method in SITELESS else together if method == NON_NEGATIVE_L1 else apart
         yield from ((method, "", run, []) for run in runs)
         return
     few, many = [k for k in ks if k <= head.shape[1]], [k for k in ks if k > head.shape[1]]
-    if few:
-        recipe = solver == "paper" or method == RECIPE
-        yield from (
-            (method, "paper" if recipe else "forward", run, few) for run in (together if recipe else apart)
-        )
+    if few and solver != "paper":
+        yield from ((method, "forward", run, few) for run in apart)
+    if few and (solver == "paper" or (solver == "both" and method == MIXTURE)):
+        yield from ((method, "paper", run, few) for run in together)
     if many:
         yield from ((method, "paper", run, many) for run in together)
 
@@ -233,45 +265,3 @@ def _run(fitter: Fitter, job: Job) -> pd.DataFrame:
             fitter.budgeted(method, solver, sites, ks) if ks else fitter.unbudgeted(method, sites),
             dtype=object,
         )
-
-
-def _summary(fits: pd.DataFrame, units: np.ndarray, methods: list[str]) -> pd.DataFrame:
-    fits = fits.astype(
-        {"k": "Int64", "n_tokens": "Int64", "site": object, "validation": float, "loss": float}
-    )
-    fits = fits.assign(order=fits["method"].map(methods.index)).sort_values(
-        ["order", "k"], kind="stable", ignore_index=True
-    )
-    hits = [np.array(list(digits), float) / n for digits, n in zip(fits["hits"], fits["draws"], strict=True)]
-    ranked = fits.sort_values(["validation", "loss"], ascending=[False, True], kind="stable")
-    best = ranked.drop_duplicates(["method", "k"]).sort_index()
-    table = fits[["method", "solver", "k", "n_tokens", "site", "validation"]].copy()
-    table.insert(
-        1,
-        "role",
-        [
-            ("baseline" if m in BASELINES else "control" if m in CONTROLS else "mixture")
-            for m in fits["method"]
-        ],
-    )
-    table[["accuracy", "low", "high"]] = [share_interval(row, units) for row in hits]
-    table = table.assign(n_test=len(units), chosen=table.index.isin(best.index), saturates=False)
-
-    def fill(name: str, row: int, interval: tuple[float, ...]) -> None:
-        table.loc[row, [name, f"{name}_low", f"{name}_high"]] = interval
-
-    for name in ("retention", "of_dense", "lead"):
-        table[[name, f"{name}_low", f"{name}_high"]] = np.nan
-    ours, dense = best[best["method"] == MIXTURE], best.index[best["method"] == "linear probe"]
-    for method, rows in best.groupby("method"):
-        for row, k in rows["k"].items():
-            if len(dense):
-                fill("of_dense", row, grouped_ratio(hits[row], hits[dense[0]], units))
-            if method in (MIXTURE, RECIPE):
-                fill("retention", row, grouped_ratio(hits[row], hits[rows.index[-1]], units))
-            if method != MIXTURE and method in BUDGETED:
-                fill("lead", row, grouped_ratio(hits[ours.index[ours["k"] == k][0]] - hits[row], 1, units))
-        if method in (MIXTURE, RECIPE):
-            enough = rows["validation"] >= SATURATED * rows["validation"].iloc[-1]
-            table.loc[enough.idxmax(), "saturates"] = True
-    return table

@@ -15,15 +15,30 @@ from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding, as_head
 from tokmix_lens.data.splits import PARTS, shuffled_labels
 from tokmix_lens.mixture import baselines
-from tokmix_lens.mixture.baselines import Labelled, Linear, Scorer
+from tokmix_lens.mixture.baselines import (
+    DENSE_PROBE,
+    DIFFERENCE_IN_MEANS,
+    GAUSSIAN_HEAD,
+    MAJORITY_CLASS,
+    MIXTURE,
+    MLP,
+    NEAREST_BY_COSINE,
+    NON_NEGATIVE_L1,
+    RANDOM_TOKENS,
+    ROTATED_HEAD,
+    SHUFFLED_LABELS,
+    TEXT_LENGTH,
+    Labelled,
+    Linear,
+    Scorer,
+)
 from tokmix_lens.mixture.paper import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
 
-MIXTURE, RECIPE = "token mixture", "paper's recipe"
-BASELINES = ("difference in means", "linear probe", "random tokens", "MLP", "non-negative L1")
-CONTROLS = ("shuffled labels", "Gaussian head", "rotated head", "text length", "majority class")
-BUDGETED = (MIXTURE, RECIPE, "random tokens", *CONTROLS[:3])
-SITELESS = CONTROLS[3:]
+BASELINES = (DIFFERENCE_IN_MEANS, NEAREST_BY_COSINE, DENSE_PROBE, RANDOM_TOKENS, MLP, NON_NEGATIVE_L1)
+CONTROLS = (SHUFFLED_LABELS, GAUSSIAN_HEAD, ROTATED_HEAD, TEXT_LENGTH, MAJORITY_CLASS)
+BUDGETED = (MIXTURE, RANDOM_TOKENS, SHUFFLED_LABELS, GAUSSIAN_HEAD, ROTATED_HEAD)
+SITELESS = (TEXT_LENGTH, MAJORITY_CLASS)
 _RANDOM_TOKEN_SEEDS = (42, 123)
 _L1 = 1e-3
 Record = dict[str, Any]
@@ -47,9 +62,9 @@ class Fitter:
         self, method: str, solver: str, sites: Sequence[Site], ks: Sequence[int]
     ) -> Iterator[Record]:
         """A mixture of each size at each site."""
-        codes = self._shuffled if method == "shuffled labels" else self.codes
+        codes = self._shuffled if method == SHUFFLED_LABELS else self.codes
         rows = [self._split(site, codes) for site in sites]
-        if method == "random tokens":
+        if method == RANDOM_TOKENS:
             fits = (self._random_tokens(solver, rows, k) for k in ks)
         else:
             fits = ([fit] for fit in self._mixtures(solver, rows, self._head(method), ks))
@@ -62,7 +77,7 @@ class Fitter:
         """A baseline or a control that has no K."""
         rows = [self._split(site, self.codes) for site in sites]
         sizes: list[Any] = [None] * len(sites)
-        if method == "non-negative L1":
+        if method == NON_NEGATIVE_L1:
             [mixtures] = self._mixtures("paper", rows, self.head, [len(self.head.atoms)], _L1)
             scorers: list[Scorer] = [_linear(m, split[0]) for m, split in zip(mixtures, rows, strict=True)]
             sizes = [len(mixture.rows) for mixture in mixtures]
@@ -72,11 +87,13 @@ class Fitter:
             yield {"site": site, "k": None, "n_tokens": size} | _scored([scorer], split)
 
     def _plain(self, method: str, train: Labelled, validation: Labelled) -> Scorer:
-        if method == "difference in means":
+        if method == DIFFERENCE_IN_MEANS:
+            return baselines.difference_in_means(train)
+        if method == NEAREST_BY_COSINE:
             return baselines.nearest_by_cosine(train)
-        if method == "MLP":
+        if method == MLP:
             return baselines.mlp(train, self.epochs, self.seed)
-        if method == "majority class":
+        if method == MAJORITY_CLASS:
             return lambda x: train.y.bincount().log().expand(len(x), -1)
         return baselines.dense_probe(train, validation, refit=False)
 
@@ -125,11 +142,11 @@ class Fitter:
 
     def _head(self, method: str) -> Unembedding:
         atoms, generator = self.head.atoms, torch.Generator().manual_seed(self.seed + 0x5EED)
-        if not method.endswith(" head"):
+        if method not in (GAUSSIAN_HEAD, ROTATED_HEAD):
             return self.head
         if self._made is None or self._made[0] != method:
             self._made = None  # One at a time: a head can take gigabytes.
-            if method == "rotated head":
+            if method == ROTATED_HEAD:
                 turn = torch.linalg.qr(torch.randn(atoms.shape[1], atoms.shape[1], generator=generator)).Q
                 made = product(atoms, turn.to(atoms))
             else:

@@ -14,6 +14,8 @@ from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.controls import controls
 from tokmix_lens.conca.trainer import train_conca
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.data.same_text import numbered
+from tokmix_lens.data.splits import linked_pairs
 from tokmix_lens.evals import logistic
 from tokmix_lens.evals.intervals import scores, summarised
 from tokmix_lens.saes.training import train_sae
@@ -43,8 +45,8 @@ def synthetic_graph(
         **settings: Further fields of `ConCAConfig`.
 
     Returns:
-        A table like `compare`'s, of MPC for ConCA, p-annealing and the controls; and the `probe_accuracy` of
-        a linear probe for the concepts on the `"representation"` itself.
+        A table like `compare`'s, of `pair_auc` and MPC for ConCA, p-annealing and the controls; and the
+        `probe_accuracy` of a linear probe for the concepts on the `"representation"` itself.
     """
     tables, accuracies = [], []
     shared: dict[str, Any] = {"width": width, "steps": steps, "batch_size": 256}
@@ -67,7 +69,10 @@ def synthetic_graph(
             raise KeyboardInterrupt
         added = controls(rows, width, seed=seed + graph)
         for name, dictionary in {**trained, **added}.items():
-            means = evals.mpc(dictionary, concepts, seed=seed)
+            means = pd.concat(
+                [score(dictionary, concepts, seed=seed) for score in (evals.pair_auc, evals.mpc)],
+                ignore_index=True,
+            )
             tables.append(scores(means["metric"], graph, means["value"]).assign(dictionary=name))
         accuracies.append(world.probe_accuracy())
     probe = summarised(scores("probe_accuracy", range(graphs), accuracies)).assign(
@@ -104,9 +109,10 @@ class World:
         states, hidden = self.draw(n)
         off = states & ~(1 << latent)
         repeated = pd.Series(off * _LATENTS + hidden).duplicated().to_numpy()
-        return evals.ConceptRows(
-            f"latent {latent}", self.rows((off, hidden)), self.rows((off | 1 << latent, hidden)), repeated
-        )
+        sides = self.rows((off, hidden)), self.rows((off | 1 << latent, hidden))
+        # With a bit hidden, two states can be one input, which is to these pairs what a word is to others.
+        inputs = numbered(row.tobytes() for row in torch.cat(sides).numpy())
+        return evals.ConceptRows(f"latent {latent}", *sides, repeated, linked_pairs(*inputs.reshape(2, -1)))
 
     def probe_accuracy(self) -> float:
         """Of linear probes for the latents, on fresh draws."""

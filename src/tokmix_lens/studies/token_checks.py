@@ -12,13 +12,13 @@ from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
-from tokmix_lens.activations.repeats import Marks
 from tokmix_lens.activations.rows import read_rows
 from tokmix_lens.core.checks import check_count, listing
-from tokmix_lens.core.statistics import grouped_ratio, p_value, share_interval
+from tokmix_lens.core.statistics import lead_interval, p_value, share_interval
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.data.labels import as_column, number_labels
-from tokmix_lens.data.splits import draw_units, units_of
+from tokmix_lens.data.splits import draw_units, units_of, with_groups
+from tokmix_lens.hooks.prompts import Texts, as_list
 from tokmix_lens.mixture.probe import Rows, TokenMixtureProbe
 
 _MOST_TOKENS = 10_000
@@ -31,6 +31,7 @@ def knock_out(
     counts: int | Sequence[int] = (1, 2, 5, 10, 20),
     *,
     groups: Any = None,
+    texts: Texts = None,
     keep_mean: bool = True,
     draws: int = 199,
     seed: int = 0,
@@ -39,11 +40,13 @@ def knock_out(
 
     Args:
         probe: A fitted probe. It is not refitted.
-        acts: Any rows. Those that it was fitted on are left out, and `n_test` counts the rest.
+        acts: Any rows. Those that it was fitted on are left out, with their groups and near repeats, and
+            `n_test` counts the rest.
         labels: Their labels.
         counts: How many tokens to remove. A count above a class's own tokens, or of all tokens, is passed
             over.
         groups: For each row; the intervals then count groups.
+        texts: The rows' texts, which show near repeats. A probe from `find_mixture` knows those of its own.
         keep_mean: Hold a removed token's score at its training mean. If False its weight is just set to zero,
             as in the paper, which also shifts every logit by that mean.
         draws: Random sets for each count.
@@ -68,11 +71,13 @@ def knock_out(
             f"{(truth < 0).sum()} labels are not among the probe's classes, "
             f"{listing(probe.classes_.tolist())}."
         )
-    if not (held := ~probe.was_fitted_on(rows)).any():
+    units = row_units(probe, rows, groups, texts, truth)
+    if not (held := ~np.isin(units, units[probe.was_fitted_on(rows)])).any():
         raise ValueError(
-            "The probe was fitted on these rows, so their accuracy would mislead. Pass held-out ones."
+            "The probe was fitted on these rows, or on their groups or near repeats, so their accuracy "
+            "would mislead. Pass held-out ones."
         )
-    rows, truth, units = rows[held], truth[held], row_units(probe, rows, groups)[held]
+    rows, truth, units = rows[held], truth[held], units[held]
 
     atoms = as_head(probe.head).atoms_at(probe.token_ids_, probe.origin_)
     scores = ((rows - torch.from_numpy(probe.mean_) * keep_mean) @ atoms.T).numpy()
@@ -98,7 +103,7 @@ def knock_out(
                     random_drop,
                     drop / random_drop if random_drop > 0 else np.nan,
                 )
-                excess = grouped_ratio(lost - null.mean(axis=0), 1, units)
+                excess = lead_interval(whole - null.mean(axis=0), whole - lost, units)
                 records.append(
                     (label, size, top["token"].tolist(), *figures, *excess, p_value(drop, null.mean(axis=1)))
                 )
@@ -161,13 +166,15 @@ def stability(
     labels: Any,
     *,
     groups: Any = None,
+    texts: Texts = None,
     draws: int = 10,
     seed: int = 0,
     progress: bool = True,
 ) -> pd.DataFrame:
     """How often each token comes back when the probe is refitted on half of the rows.
 
-    Each of `draws` splits gives two disjoint halves, with groups and repeats whole.
+    Each of `draws` splits gives two disjoint halves, with groups and repeats whole. `texts` is as in
+    `knock_out`.
 
     Returns:
         A row for each token that any fit chose, and the `label` that it favours: whether it is `in_probe`,
@@ -176,7 +183,7 @@ def stability(
     """
     check_is_fitted(probe)
     classes, codes = number_labels(labels, len(acts))
-    units, random = row_units(probe, acts, groups), np.random.default_rng(seed)
+    units, random = row_units(probe, acts, groups, texts, codes), np.random.default_rng(seed)
     if (fewest := pd.Series(units).groupby(codes).nunique().min()) < 4:
         raise ValueError(
             f"Each class needs at least 4 rows or groups to be halved, but one has {fewest}. Add texts."
@@ -209,10 +216,16 @@ def _favoured(probe: TokenMixtureProbe) -> list[tuple[Any, ...]]:
     return list(zip(best["token_id"], best["token"], best["label"], strict=True))
 
 
-def row_units(probe: TokenMixtureProbe, acts: Rows, groups: Any) -> np.ndarray:
-    """Number the rows so that a group, and repeats of a row, share one."""
-    rows = read_rows(acts, probe.origin_, probe.n_features_in_, "These activations")
-    return units_of(Marks(rows, probe.origin_).numbers().tolist(), groups)
+def row_units(
+    probe: TokenMixtureProbe, acts: Rows, groups: Any, texts: Texts, codes: np.ndarray
+) -> np.ndarray:
+    """Number the rows so that a group, repeats of a row, and texts that are nearly equal share one."""
+    units = with_groups(probe.units_of_rows(acts), groups)
+    if texts is None:
+        return units
+    if len(items := as_list(texts)) != len(units):
+        raise ValueError(f"There are {len(units)} rows but {len(items)} texts. Give each row's own text.")
+    return units_of(items, units, codes=codes)
 
 
 def refitted(

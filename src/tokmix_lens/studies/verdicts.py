@@ -1,25 +1,28 @@
 """Set each dictionary's figures beside its controls'."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tokmix_lens.core.statistics import ratio_interval
-from tokmix_lens.evals.intervals import summarised
+from tokmix_lens.evals.intervals import interval_of, range_of, summarised
 
-# Each metric's unit, and whether more is better (1), less is (-1), or neither (0).
-_METRICS = {
-    "mpc": ("Pearson r", 1),
-    "mpc_held_out": ("Pearson r", 1),
-    "mpc_linear": ("Pearson r", 1),
-    "mpc_linear_held_out": ("Pearson r", 1),
+# Each metric's unit, and whether more is better (1), less is (-1), or it gets no verdict (0).
+# One that is not here gets none. One that rests on labels may get one only if it is at chance without them.
+_OF_CONCEPTS = {
+    "pair_auc": ("AUC", 1),
+    r"auc_(\d+_shot|\d+_code|shifted)": ("AUC", 1),
+    "mpc.*": ("Pearson r", 0),  # It is as high on shuffled words.
     "rank_fraction": ("share of codes", 0),  # The paper prefers less, but dead codes score 0.
+}
+_OF_RECONSTRUCTION = {
     "mse": ("raw units squared, summed over dimensions", -1),
     "error_norm": ("raw units", -1),
     "fvu": ("share of variance", -1),
     "l0": ("codes a token", 0),
+    "outsized_rows": ("share of rows", 0),
     "top1_match": ("share of positions", 1),
     "top10_overlap": ("share of tokens", 1),
     "js": ("nats", -1),
@@ -30,7 +33,6 @@ _METRICS = {
     "ce_increase": ("nats", -1),
     "ce_recovered": ("share of the loss from zeroing", 1),
 }
-_OF_RECONSTRUCTION = [name for name in _METRICS if not name.startswith(("mpc", "rank"))]
 _ROUNDING = {"fvu": 1e-8, "kl": 1e-6}  # Below these, a verdict would only rank rounding errors.
 BEATS = "beats every control"
 _COLUMNS = ["control", "margin", "margin_low", "margin_high", "verdict"]
@@ -56,19 +58,25 @@ def judged(items: pd.DataFrame, controls: Mapping[str, Sequence[str]]) -> pd.Dat
     better. Its whole interval must be above zero for every control before a dictionary beats them.
     """
     table = summarised(items)
-    groups = {key: group.set_index("item") for key, group in items.groupby(["dictionary", "metric"])}
+    keys = [name for name in ("item", "part") if name in items]
+    groups = {key: group.set_index(keys) for key, group in items.groupby(["dictionary", "metric"])}
     rows = [
         _against(groups, name, metric, controls.get(name))
         for name, metric in zip(table["dictionary"], table["metric"], strict=True)
     ]
-    units = [_METRICS.get(metric, ("AUC", 1))[0] for metric in table["metric"]]
+    units = [_described(metric)[0] for metric in table["metric"]]
     return Comparison(table.assign(unit=units).join(pd.DataFrame(rows, columns=_COLUMNS)))
+
+
+def _described(metric: str) -> tuple[str, int]:
+    known = _OF_CONCEPTS | _OF_RECONSTRUCTION
+    return next((known[pattern] for pattern in known if re.fullmatch(pattern, metric)), ("", 0))
 
 
 def _against(
     groups: dict[Any, pd.DataFrame], name: str, metric: str, controls: Sequence[str] | None
 ) -> tuple[Any, ...]:
-    better, own = _METRICS.get(metric, ("AUC", 1))[1], groups[name, metric]
+    better, own = _described(metric)[1], groups[name, metric]
     if not controls or not better:
         return "", np.nan, np.nan, np.nan, "" if controls is not None else "control"
     errors = [groups[name, each] for each in _ROUNDING if (name, each) in groups]
@@ -78,11 +86,12 @@ def _against(
         and errors[0]["total"].sum() < _ROUNDING[errors[0]["metric"].iloc[0]] * errors[0]["weight"].sum()
     ):
         return "", np.nan, np.nan, np.nan, "exact, as any complete basis is"
-    margins = {}
+    (least, most), margins = range_of(metric), {}
     for control in controls:
-        lead = better * (own["total"] - groups[control, metric]["total"].loc[own.index])
-        margins[control] = ratio_interval(lead.to_numpy(), own["weight"].to_numpy())[:3]
-    if len(own) < 2:
+        theirs = groups.get((control, metric), own[:0])["total"]
+        paired = own.assign(total=better * (own["total"] - theirs.reindex(own.index))).dropna(subset="total")
+        margins[control] = interval_of(paired.reset_index(), (least - most, most - least))[:3]
+    if np.isnan(list(margins.values())).any():
         return "", np.nan, np.nan, np.nan, "too few items to judge"
     lost = [control for control in controls if margins[control][2] < 0]
     unbeaten = [control for control in controls if not margins[control][1] > 0]
