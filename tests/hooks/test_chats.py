@@ -62,6 +62,11 @@ def test_a_rendered_chat_without_its_templates_bos_gets_it_back(plain):
     assert ids_of(model, "user> Hello\nassistant>", chat=True) == ids_of(model, chat(user="Hello"))
 
 
+def test_a_rendered_turn_that_is_not_closed_gets_no_second_template(plain):
+    model, words = with_template(plain, TEMPLATES["bos opens each turn"])
+    assert ids_of(model, "<|end|>user\nHello", chat=True) == words.encode("<|end|>user\nHello")
+
+
 def test_a_long_chat_keeps_its_template_and_its_latest_words(plain):
     words, system = tiny.tokenizer(), chat(system="Be brief.")
     one = words.decode(ids_of(plain, system + chat(user=LONG + "Was it?"), max_length=50))

@@ -79,6 +79,10 @@ class ChatTemplate:
     def is_rendered(self, text: str) -> bool:
         """Whether a string opens as a chat in this template does, with or without BOS."""
         body = text.removeprefix(self._bos)
+        if self.writes_bos and body != text:  # With the template's own BOS, a turn's opening is enough.
+            openings = tuple(markers[0] for markers in self._first_turns if markers[0].strip())
+            if body.startswith(openings):
+                return True
         return body.startswith(self._opening_tokens) or any(
             _holds_in_order(body, markers) for markers in self._first_turns
         )
