@@ -24,6 +24,8 @@ SAVINGS = {
 
 @pytest.mark.parametrize("suffix", SAVINGS)
 def test_every_format_keeps_spaces_joins_spellings_and_finds_groups(tmp_path, suffix):
+    if suffix == "xlsx":
+        pytest.importorskip("openpyxl")
     table = pd.DataFrame({"text": TEXTS, "label": [NFC, NFD, "calm", "calm"], "Group ID": [NFC, NFD] * 2})
     SAVINGS[suffix](table, tmp_path / f"a.{suffix}")
     wanted = {"text": TEXTS, "label": [NFC, NFC, "calm", "calm"], "group": [NFC] * 4}
