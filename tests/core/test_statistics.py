@@ -80,3 +80,8 @@ def test_one_classifier_against_another_is_covered_when_they_seldom_or_mostly_di
     assert (
         coverage(lambda random: retained_interval(*(h := hits(random))[1::-1], h[2]), b / a, POSITIVE) > 0.92
     )
+
+
+def test_a_few_equal_scores_give_no_certainty():
+    few, many = (ratio_interval(np.full(n, 0.25), np.ones(n), (-1, 1)) for n in (2, 40))
+    assert few[1] < 0 < many[1]

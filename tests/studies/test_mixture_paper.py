@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 import tiny
+import tokmix_lens as tml
 from tokmix_lens.cli import main
 from tokmix_lens.studies import sweep
 
@@ -60,6 +61,9 @@ def test_the_command_writes_every_table_and_goes_on(examples, tmp_path, monkeypa
     assert set(tables) == {"sweep", "tokens", "knock_out", "stability", "overlap", "alignment", "brain"}
     assert all({"forward", "paper"} <= set(table.solver) for table in tables.values())
     assert tables["sweep"].n_test.max() <= 26
+    assert {tml.load(path).tokenisation["pack"] for path in tmp_path.glob("run/activations/*/site-0")} == {
+        "cut"
+    }
     assert "text length" in capsys.readouterr().out
     monkeypatch.setattr(sweep, "_run", lambda *_: pytest.fail("A fit was repeated."))
     for name, table in run(command)[1].items():

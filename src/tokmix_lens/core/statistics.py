@@ -13,6 +13,7 @@ ANY: Range = (-np.inf, np.inf)
 POSITIVE: Range = (0.0, np.inf)
 SHARE: Range = (0.0, 1.0)
 SIGNED: Range = (-1.0, 1.0)
+_FEWEST_TO_AGREE = 10
 _Z = float(stats.norm.ppf(0.975))
 
 
@@ -51,7 +52,9 @@ def _kept_within(value: float, margin: float, within: Range, n: int) -> Range:
     (least, most), low, high = within, value - margin, value + margin
     if np.isfinite(most):
         share = (value - least) / (most - least)
-        if 1e-9 < share < 1 - 1e-9:
+        if margin < 1e-12 and n < _FEWEST_TO_AGREE:  # A few coarse scores can be equal by luck.
+            ends = np.array(_wilson(share, n))
+        elif 1e-9 < share < 1 - 1e-9:
             reach = margin / (most - least) / (share * (1 - share))
             ends = expit(logit(share) + np.array([-reach, reach]))
         else:  # Every item is at the bound, which is likely enough if only a few in n are not.

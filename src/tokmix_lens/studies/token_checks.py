@@ -77,7 +77,7 @@ def knock_out(
             "The probe was fitted on these rows, or on their groups or near repeats, so their accuracy "
             "would mislead. Pass held-out ones."
         )
-    rows, truth, units = rows[held], truth[held], units[held]
+    rows, truth, units = rows[torch.from_numpy(held)], truth[held], units[held]
 
     atoms = as_head(probe.head).atoms_at(probe.token_ids_, probe.origin_)
     scores = ((rows - torch.from_numpy(probe.mean_) * keep_mean) @ atoms.T).numpy()
