@@ -106,6 +106,6 @@ def test_only_the_shuffled_null_sees_through_a_shared_subspace():
 
 def test_a_dictionary_is_converted_to_the_directions_weights():
     conca = tiny.conca("final")
-    moved = conca.decoder[5] / torch.tensor(conca.origin.gain)
+    moved = conca.vectors[5] / torch.tensor(conca.origin.gain)
     best = tml.nearest_features(tml.Direction(moved, "final", model=tiny.build("bridge-processed")), conca, 1)
     assert (best.code[0], best.cosine[0]) == (5, pytest.approx(1, abs=1e-4))

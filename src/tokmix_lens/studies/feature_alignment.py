@@ -36,7 +36,7 @@ def feature_alignment(
     seed: int = 0,
     progress: bool = True,
 ) -> pd.DataFrame:
-    """The largest and the top-10 mean cosine with a dictionary's decoder vectors, against what chance gives.
+    """The largest and the top-10 mean cosine with a dictionary's `vectors`, against what chance gives.
 
     The paper's null is isotropic directions, which anything made from activations may beat. Given a probe
     with the rows and labels that it was fitted on, it is also refitted on shuffled labels.
