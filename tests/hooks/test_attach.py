@@ -242,14 +242,74 @@ def test_any_order_of_adding_and_removing_leaves_just_the_live_hooks(plain):
     check()
 
 
-def test_hooks_whose_handles_are_lost_are_pointed_out_and_can_be_cleared(model, tmp_path):
-    folder, clean = tiny.direction(model).save(tmp_path), log_probs(model)
-    model.add_hook(tml.load(folder).steer(alpha=4))
-    with pytest.warns(UserWarning, match="both act.*clear_hooks"):
-        model.add_hook(tml.load(folder).steer(alpha=2))
-    assert len(tml.active_hooks(model)) == 2
-    tml.clear_hooks(model)
+def named(model, name, seed):
+    return tml.Direction(tiny.direction(model, seed=seed).vector, 1, model=model, name=name)
+
+
+def test_a_list_that_is_added_acts_as_one_that_is_given(model):
+    joy, calm = tiny.direction(model), tiny.direction(model, seed=1)
+    hooks = [joy.steer(3, positions="last"), calm.ablate(), joy.steer(5)]
+    clean, wanted = log_probs(model), log_probs(model, hooks=hooks)
+    assert_differs(wanted, log_probs(model, hooks=hooks[1:]))
+    model.add_hook(calm.ablate())
+    for _ in range(2):
+        handles = model.add_hook(hooks)
+        assert torch.equal(log_probs(model), wanted)
+    handles.remove()
     assert torch.equal(log_probs(model), clean)
+
+
+def test_given_hooks_act_in_their_order_even_if_one_is_attached(plain):
+    joy = tiny.direction(plain)
+    hooks = [joy.steer(8), joy.ablate()]
+    wanted = log_probs(plain, hooks=hooks)
+    assert_differs(wanted, log_probs(plain, hooks=hooks[::-1]))
+    plain.add_hook(hooks[1])
+    assert torch.equal(log_probs(plain, hooks=hooks), wanted)
+
+
+def test_a_refit_of_the_same_name_replaces_the_earlier_hook_and_says_so(model):
+    first, refit, other = named(model, "joy", 0), named(model, "joy", 1), named(model, "calm", 2)
+    wanted = log_probs(model, hooks=[refit.steer(), other.steer()])
+    model.add_hook([first.steer(), other.steer()])
+    with pytest.warns(UserWarning, match="replaces.*'joy'") as said:
+        model.add_hook(refit.steer())
+    assert said[0].filename == __file__
+    assert torch.equal(log_probs(model), wanted)
+
+
+def test_an_unnamed_direction_is_replaced_only_by_itself_or_a_copy(plain, tmp_path):
+    folder, clean = tiny.direction(plain).save(tmp_path), log_probs(plain)
+    plain.add_hook(tml.load(folder).steer(alpha=4))
+    with pytest.warns(UserWarning, match="replaces"):
+        plain.add_hook(tml.load(folder).steer(alpha=2))
+    plain.add_hook(tiny.direction(plain, seed=1).steer(alpha=3))
+    assert [hook.edit.alpha for hook in tml.active_hooks(plain)] == [2, 3]
+    tml.clear_hooks(plain)
+    assert torch.equal(log_probs(plain), clean)
+
+
+def test_a_retrained_dictionary_replaces_the_hook_on_the_same_codes(plain):
+    first, again = tiny.conca(), tiny.conca(steps=10)
+    tml.attach(plain).add_hook([first.ablate(3), first.ablate(4)])
+    with pytest.warns(UserWarning, match="replaces"):
+        plain.add_hook(again.ablate(3))
+    assert [hook.edit.source for hook in tml.active_hooks(plain)] == [again, first]
+
+
+def test_a_block_does_not_mute_another_direction_of_the_same_name(plain):
+    first, second = named(plain, "joy", 0), named(plain, "joy", 1)
+    wanted = log_probs(plain, hooks=[first.steer(), second.steer()])
+    plain.add_hook(first.steer())
+    assert torch.equal(log_probs(plain, hooks=[second.steer()]), wanted)
+
+
+def test_a_model_with_a_hook_on_is_freed_at_once():
+    model = tml.attach(tiny.build("transformers"))
+    model.add_hook(tiny.direction(model).steer(positions="last"))
+    weights = weakref.ref(next(model.parameters()))
+    del model
+    assert weights() is None
 
 
 def test_a_hooked_model_can_be_pickled(plain):

@@ -7,6 +7,7 @@ import torch
 
 import tiny
 import tokmix_lens as tml
+from brought import compiled, lora, together
 from tiny import TEXTS, assert_close, assert_differs, log_probs
 from tokmix_lens.hooks.hosts.transformers import LAYOUTS
 
@@ -95,6 +96,35 @@ def test_every_edit_agrees_on_every_host(host, architecture):
     hooks = [direction.steer(alpha=8, positions="generated"), direction.ablate(positions="prompt")]
     solo = [tml.generate(model, text, max_new_tokens=6, hooks=hooks, use_cache=False)[0] for text in TEXTS]
     assert tml.generate(model, TEXTS, max_new_tokens=6, hooks=hooks) == solo
+
+
+@pytest.mark.parametrize("how", ["compiled", "lora"])
+def test_every_edit_agrees_on_a_wrapped_model(how):
+    direction, wanted = by_hand("llama")
+    model = tiny.build("transformers", "llama")
+    if how == "compiled":
+        model = compiled(model)
+    else:  # The weights are those by hand, but part of each is in the adapter.
+        model = lora(model)
+        for layer in model.modules():
+            if hasattr(layer, "get_delta_weight"):
+                layer.base_layer.weight.data -= layer.get_delta_weight("default")
+    ids, mask = tml.tokenize(model, TEXTS)
+    before = tiny.own_logits(model, ids, mask)
+    for name, hooks in edits(direction, tml.capture(model, SOURCES, site=1)).items():
+        assert_close(log_probs(model, hooks=hooks), wanted[name], 1e-3)
+        with model.add_hook(hooks):
+            assert_close(tiny.own_logits(model, ids, mask)[:, -1].log_softmax(1), wanted[name], 1e-3)
+        assert torch.equal(tiny.own_logits(model, ids, mask), before)
+
+
+def test_every_edit_agrees_when_threads_make_them_at_once(model):
+    direction, wanted = by_hand("gpt2")
+    cases = edits(direction, tml.capture(model, SOURCES, site=1)) | {"none": []}
+    jobs = [functools.partial(log_probs, model, hooks=hooks) for hooks in cases.values()]
+    for name, results in zip(cases, together(jobs, 2), strict=True):
+        for found in results:
+            assert_close(found, wanted[name], 1e-3)
 
 
 @pytest.mark.parametrize("site", [1, "final"])

@@ -59,6 +59,20 @@ def test_a_hook_can_be_added_inside_a_trace(wrapped, plain):
     assert_close(logits[:, -1], tml.logits(plain, TEXTS[1], hooks=[hook], bos=False))
 
 
+def test_a_block_opened_inside_a_trace_holds_for_the_traced_pass(wrapped, plain):
+    hook = tiny.direction(plain).steer(alpha=4)
+    with wrapped.trace(TEXTS[1]):  # noqa: SIM117
+        with tml.hooked(wrapped, hook):
+            logits = wrapped.output.logits.save()
+    assert_close(logits[:, -1], tml.logits(plain, TEXTS[1], hooks=[hook], bos=False))
+
+
+@pytest.mark.filterwarnings("error:.*was replaced after nnsight")
+def test_nnsight_still_finds_its_own_forward_on_a_hooked_block(wrapped):
+    with tml.hooked(wrapped, tiny.direction(wrapped).steer()):
+        assert "self_attn" in str(wrapped.transformer.h[1].source)
+
+
 def test_a_lazy_model_is_loaded_before_it_is_hooked(plain):
     lazy = TransformersModel(tiny.checkpoint("gpt2"), task="text-generation", tokenizer=tiny.tokenizer())
     assert not lazy.dispatched

@@ -42,6 +42,29 @@ def test_the_full_stream_on_each_host(model):
     assert torch.equal(tml.logits(model, CLEAN), before)
 
 
+def test_given_hooks_act_once_in_every_run_and_attached_ones_in_none(model):
+    from planted import Linear
+
+    hooks = [
+        tiny.direction(model, 0).steer(torch.tensor([6.0, -9.0])),
+        tiny.direction(model, 1, seed=1).steer(5, positions="last"),
+        tiny.direction(model, 2, seed=2).steer(torch.tensor([-7.0, 4.0]), positions="last"),
+    ]
+    wanted = []
+    for site in (0, 1, 2):
+        rows = tml.capture(model, CLEAN, site, pool="tokens", include_first=True, hooks=hooks)
+        for position in (2, 5):
+            source = rows[(rows.rows.position == position).to_numpy()].tensor
+            patch = Linear(torch.eye(tiny.D_MODEL), site=site).patch(None, source, positions=position)
+            wanted.append(difference(model, CORRUPTED, [*hooks, patch]))
+    model.add_hook(tiny.direction(model, 1, seed=3).steer(20))
+    options = {"sites": [0, 1, 2], "positions": [2, 5]}
+    found = tml.activation_patching(model, CLEAN, CORRUPTED, ANSWERS, hooks=hooks, **options).patched
+    assert found.tolist() == pytest.approx(wanted, abs=1e-4)
+    without = tml.activation_patching(model, CLEAN, CORRUPTED, ANSWERS, **options).patched
+    assert (found - without).abs().max() > 0.01
+
+
 @pytest.mark.parametrize("architecture", ["gpt_neox", "llama", "gemma2", "gpt_oss", "opt", "bloom"])
 @pytest.mark.parametrize("host", ["transformers", "bridge"])
 def test_other_architectures(host, architecture):

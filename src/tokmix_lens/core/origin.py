@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from tokmix_lens.core.site import Site
 # with weight processing. Each pair is the largest relative distance in (full, half) precision.
 _HEAD_TOLERANCE = (0.02, 0.05)
 _STREAM_TOLERANCE = (0.02, 0.6)  # bfloat16 alone moves Pythia-70m's by 0.3.
+# For sampled weights: in one block, and over all of them. Rounding to bfloat16 moves them by 0.0017, and
+# processing them in bfloat16 rounds them several times more.
+_WEIGHT_TOLERANCE = {"raw": (0.008, 0.0035), "processed": (0.016, 0.008)}
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,9 @@ class Origin:
     """For a token mixture, the basis of its atoms."""
     tokenisation: dict[str, Any] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
+    weight_fingerprint: dict[str, list[float]] = field(default_factory=dict, repr=False, compare=False)
+    """By `"block.part.shape"`, sums of sampled weights and last those weights' length. By `"block.part"`, the
+    gain of the norm before them, one for each sum."""
 
     @property
     def ignores_mean(self) -> bool:
@@ -82,11 +89,42 @@ class Origin:
             and not _near(self.stream_fingerprint, other.stream_fingerprint, _STREAM_TOLERANCE[half])
         ):
             cause = f"they compute different activations at site {self.site!r}"
+        elif part := self._changed_weights(other):
+            cause = f"their blocks have different weights in {part}, as after fine-tuning"
         else:
             return
         raise ValueError(
             f"{what} came from another model: {self.model}, not {other.model} ({cause}). {remedy}"
         )
+
+    def _changed_weights(self, other: "Origin") -> str | None:
+        """The part of the blocks that differs by more than rounding, if any does."""
+        one, overall = _WEIGHT_TOLERANCE[
+            "raw" if self.processing == other.processing == "raw" else "processed"
+        ]
+        gaps = self.weight_gaps(other)
+        return next((part for part, each in gaps.items() if max(each) > one or fmean(each) > overall), None)
+
+    def weight_gaps(self, other: "Origin") -> dict[str, list[float]]:
+        """For each part that both have sampled, the relative distance of its weights in each block."""
+        raw = self.processing == other.processing == "raw"
+        ours, theirs = (origin._weight_samples(folded=not raw) for origin in (self, other))
+        gaps: dict[str, list[float]] = {}
+        for key in sorted(ours.keys() & theirs.keys()):
+            (*a, size_a), (*b, size_b) = ours[key], theirs[key]
+            gaps.setdefault(key.split(".")[1], []).append(math.dist(a, b) / (max(size_a, size_b) or 1))
+        return gaps
+
+    def _weight_samples(self, folded: bool) -> dict[str, list[float]]:
+        """The sums and their scale. Once `folded` with the gain and centred, processing can't move them."""
+        samples = {key: sums for key, sums in self.weight_fingerprint.items() if key.count(".") == 2}
+        for key in [key for key in samples if folded and "_in." in key]:
+            *sums, size = samples.pop(key)
+            if gains := self.weight_fingerprint.get(key.rpartition(".")[0]):
+                scaled = [gain * value for gain, value in zip(gains, sums, strict=True)]
+                size = max(math.hypot(*scaled), size * math.hypot(*gains) / math.sqrt(len(gains)))
+                samples[key] = [*(value - fmean(scaled) for value in scaled), size]
+        return samples
 
     def check_place(self, other: "Origin", what: str, remedy: str) -> None:
         """Refuse `other` unless it is the same site of the same model."""

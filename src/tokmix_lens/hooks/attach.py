@@ -1,15 +1,14 @@
 """Give a user's own model object the one-argument `add_hook`."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
 
-from tokmix_lens.hooks import slots
+from tokmix_lens.hooks import slots, threads
 from tokmix_lens.hooks.hook import Hook
-from tokmix_lens.hooks.hosts import nnsight
+from tokmix_lens.hooks.hosts import nnsight, wrappers
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.hosts.bridge import BridgeHost
 from tokmix_lens.hooks.hosts.hooked_transformer import HookedTransformerHost
@@ -29,6 +28,7 @@ def attach(
 
     Args:
         model: A `HookedTransformer`, a `TransformerBridge`, an nnsight model or a transformers model.
+            It may be compiled, or have PEFT adapters such as LoRA.
         tokenizer: Needed only when none is on the model or stored with its checkpoint.
         blocks: For a transformers architecture that we don't know, the path of its list of blocks.
         final_norm: With `blocks`, the path of the norm before its head.
@@ -37,12 +37,22 @@ def attach(
     return model
 
 
-@contextmanager
-def hooked(model: Model, *hooks: Hook | Sequence[Hook]) -> Iterator[Model]:
+def hooked(model: Model, *hooks: Hook | Sequence[Hook]) -> AbstractContextManager[Model]:
     """Apply hooks, in order, inside a `with` block. They are gone on exit, also after an error.
 
-    An attached hook of the same direction, verb and site is set aside until then.
+    An attached hook of the same direction, verb and site is set aside until then. The block holds for its
+    own thread and for the threads that this one starts, which for the main thread is all of them.
     """
+    return _block(model, hooks, inherited=True)
+
+
+def hooked_for_call(model: Model, *hooks: Hook | Sequence[Hook]) -> AbstractContextManager[Model]:
+    """`hooked` for a `hooks=` argument, which no other thread's pass must feel."""
+    return _block(model, hooks, inherited=False)
+
+
+@contextmanager
+def _block(model: Model, hooks: Sequence[Any], inherited: bool) -> Iterator[Model]:
     host = host_of(model)
     flat: list[Any] = [
         hook
@@ -50,12 +60,8 @@ def hooked(model: Model, *hooks: Hook | Sequence[Hook]) -> Iterator[Model]:
         if item is not None
         for hook in (item if isinstance(item, list | tuple) else [item])
     ]
-    bound = [slots.bind(host, hook) for hook in flat]
-    seen: Counter[Any] = Counter()
-    with ExitStack() as stack:
-        for each in bound:
-            stack.enter_context(slots.place(host, each, scoped=True, nth=seen[each.hook.kind]))
-            seen[each.hook.kind] += 1
+    bound = slots.bind_all(host, flat)
+    with slots.scope_here(inherited and bool(flat)) as scope, slots.place(host, bound, scope):
         yield model
 
 
@@ -74,16 +80,19 @@ def host_of(
 ) -> Host:
     """Attach a model if need be, and return its host."""
     wrapper_tokenizer = None
-    if "Envoy" in _class_names(model):
+    model = wrappers.unwrap(model)
+    if "Envoy" in wrappers.class_names(model):
         model, wrapper_tokenizer = nnsight.unwrap(model, _has_hooks)
-    host = model.__dict__.get(_HOST) if isinstance(model, nn.Module) else None
-    if host is None or blocks is not None or final_norm is not None:
-        fresh = _new_host(model, blocks, final_norm)
-        if host is not None:
-            fresh.given_tokenizer = host.given_tokenizer
-            slots.clear(host)  # Hooks placed by the earlier names may be in the wrong modules.
-        host = model.__dict__[_HOST] = fresh
-        model.__dict__["add_hook"] = _AddHook(host)
+        model = wrappers.unwrap(model)
+    with threads.REWIRING:
+        host = model.__dict__.get(_HOST) if isinstance(model, nn.Module) else None
+        if host is None or blocks is not None or final_norm is not None:
+            fresh = _new_host(model, blocks, final_norm)
+            if host is not None:
+                fresh.given_tokenizer = host.given_tokenizer
+                slots.clear(host)  # Hooks placed by the earlier names may be in the wrong modules.
+            host = model.__dict__[_HOST] = fresh
+            model.__dict__["add_hook"] = _AddHook(host)
     if tokenizer is not None:
         host.given_tokenizer = tokenizer
     elif host.given_tokenizer is None:
@@ -91,13 +100,8 @@ def host_of(
     return host
 
 
-def _class_names(model: Any) -> set[str]:
-    # By name, so that recognising one library's model does not import the others.
-    return {cls.__name__ for cls in type(model).__mro__}
-
-
 def _new_host(model: Any, blocks: str | None, final_norm: str | None) -> Host:
-    names = _class_names(model)
+    names = wrappers.class_names(model)
     for name, lens_host in (("TransformerBridge", BridgeHost), ("HookedTransformer", HookedTransformerHost)):
         if name in names:
             if blocks is not None or final_norm is not None:
@@ -112,6 +116,7 @@ def _new_host(model: Any, blocks: str | None, final_norm: str | None) -> Host:
 
 
 def _has_hooks(module: nn.Module) -> bool:
+    module = wrappers.unwrap(module)
     return _HOST in module.__dict__ and slots.tidy(module.__dict__[_HOST])
 
 
@@ -123,16 +128,15 @@ class _AddHook:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         host = self._host
-        several = args and isinstance(args[0], list) and args[0] and all(isinstance(h, Hook) for h in args[0])
+        several = args and isinstance(args[0], list | tuple) and all(isinstance(h, Hook) for h in args[0])
         if several or (args and isinstance(args[0], Hook)):
             permanent = kwargs.pop("is_permanent", False)
             if args[1:] or kwargs:
                 raise TypeError(
                     "add_hook takes one Hook, and at most is_permanent=. Give options to its verb."
                 )
-            bound = [slots.bind(host, hook) for hook in (args[0] if several else args)]
-            handles = [slots.place(host, each, scoped=False, permanent=permanent) for each in bound]
-            return slots.Handles(handles) if several else handles[0]
+            handles = slots.place(host, slots.bind_all(host, args[0] if several else args), None, permanent)
+            return handles if several else handles[0]
         original = getattr(type(host.model), "add_hook", None)
         if original is None or (len(args) == 1 and not kwargs):
             given = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))

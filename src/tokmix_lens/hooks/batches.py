@@ -65,6 +65,8 @@ def batches(
             if not extra:  # Close the batch early when its padding would cost more than another pass.
                 waste = (width - lengths[order[:size]]).cumsum(dim=0)
                 size = int((waste <= budget // 16).sum())
+            if side == "left" and not host.can_pad_left:
+                size = int((lengths[order[:size]] == width).sum())
             chosen, order = order[:size], order[size:]
             yield pad([rows[i] for i in chosen.tolist()], side), Prompt(width, chosen, lengths)
             bar.update(int(lengths[chosen].sum()))

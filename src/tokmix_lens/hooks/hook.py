@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, hook_name, parse_site
@@ -22,7 +22,7 @@ class Edit:
 
     verb: str
     source: Any
-    """The object that made it. Hooks of one source and verb at one site replace each other."""
+    """The direction or dictionary that made it."""
     codes: tuple[int, ...] = ()
     """For a dictionary, which codes it acts on. Hooks on other codes don't replace it."""
     width: int
@@ -33,10 +33,6 @@ class Edit:
     ) -> Float[Tensor, "... d_model"]:
         """What to add to `stream`, which is in float32 or wider and in `origin`'s coordinates."""
         raise NotImplementedError
-
-    def repeats(self, other: "Edit") -> bool:
-        """Whether `other` is this verb from an equal copy of this source."""
-        return False
 
     def check_target(self, target: Origin) -> None:
         """Refuse a model for a reason that comparing origins does not show."""
@@ -72,10 +68,18 @@ class Hook:
     def needs_grid(self) -> bool:
         return self.edit.needs_grid or not self.positions.everywhere
 
+    def repeats(self, other: "Hook") -> bool:
+        """Whether `other` is this verb at this site, from the same source or from an equal copy of it."""
+        return self._kind == other._kind and _are_equal(self.edit.source, other.edit.source)
+
+    def replaces(self, other: "Hook") -> bool:
+        """Whether attaching this takes `other` off: it repeats it, or its source is a refit by its name."""
+        named = _name_of(self.edit.source) is not None
+        return self._kind == other._kind and (named or _are_equal(self.edit.source, other.edit.source))
+
     @property
-    def kind(self) -> tuple[int, str, frozenset[int], Site]:
-        """Hooks of one kind replace each other."""
-        return id(self.edit.source), self.edit.verb, frozenset(self.edit.codes), self.site
+    def _kind(self) -> tuple[Any, ...]:
+        return _name_of(self.edit.source), self.edit.verb, frozenset(self.edit.codes), self.site
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
         return self  # So that on a copy of a model, the same direction still replaces its earlier hook.
@@ -179,6 +183,24 @@ def stream_of(output: Any) -> Stream:
 def with_stream(output: Any, stream: Stream) -> Any:
     """A block's output with its residual stream swapped."""
     return type(output)((stream, *output[1:])) if isinstance(output, tuple | list) else stream
+
+
+def _name_of(source: Any) -> tuple[str, str] | None:
+    """A direction goes by its name, if it has one. A dictionary goes by its class."""
+    if not hasattr(source, "vector"):
+        return "class", type(source).__name__
+    return ("name", source.name) if source.name else None
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    if a is b or not (isinstance(a, nn.Module) and isinstance(b, nn.Module)):
+        return a is b
+    ours, theirs = a.state_dict(), b.state_dict()
+    return (
+        bool(ours)
+        and ours.keys() == theirs.keys()
+        and all(torch.equal(value, theirs[name].to(value.device)) for name, value in ours.items())
+    )
 
 
 def _names(name: str, site: Site) -> bool:

@@ -1,9 +1,10 @@
 """Measure a model's origin: its fingerprints, its final norm and the typical length of its stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -16,6 +17,8 @@ from tokmix_lens.hooks.batches import pad, read_sites
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.hosts.nnsight import outside_trace
 from tokmix_lens.hooks.prompts import first_token
+from tokmix_lens.hooks.threads import REWIRING
+from tokmix_lens.hooks.weights import Norm, read_norm, weight_fingerprint, weights_stamp
 
 # Saved strengths and fingerprints depend on this text and on the ids below, so they never change.
 NEUTRAL_TEXT = (
@@ -26,21 +29,24 @@ NEUTRAL_TEXT = (
 _FINGERPRINT_TOKENS = 48
 
 
-class FinalNorm(NamedTuple):
-    """`normalise(x) * gain + bias`, where a `"layer"` norm centres first and an `"rms"` one does not."""
-
-    kind: str
-    gain: Float[Tensor, "d_model"]
-    bias: Float[Tensor, "d_model"]
-
-
-def model_origin(host: Host) -> tuple[Origin, FinalNorm | None]:
+def model_origin(host: Host) -> tuple[Origin, Norm | None]:
     """The part of an origin that all sites share. It is measured again only when the weights change."""
-    stamp = (host.folded, [_stamp(weight) for weight in host.network.parameters()])
+    with host.lock:
+        return _model_origin(host)
+
+
+def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
+    """The origin of each site, from one short pass that stops at the deepest one not yet measured."""
+    with host.lock:
+        return _site_origins(host, sites)
+
+
+def _model_origin(host: Host) -> tuple[Origin, Norm | None]:
+    stamp = weights_stamp(host)
     if host.measured.get("stamp") != stamp:
         head = host.head()
         with _undisturbed(host):
-            norm = _read_final_norm(host, head)
+            norm, weights = _read_final_norm(host, head), weight_fingerprint(host)
         rows = head[torch.linspace(0, min(len(head), 1024) - 1, 16).long()].float().cpu()
         rows = fold_head(rows, norm.gain, norm.kind == "layer") if norm else rows - rows.mean(dim=0)
         columns = head[:, :8].float()
@@ -53,14 +59,14 @@ def model_origin(host: Host) -> tuple[Origin, FinalNorm | None]:
             processing="processed" if host.folded or centred else "raw",
             norm=norm.kind if norm else None,
             head_fingerprint=sketch(rows, 4),
+            weight_fingerprint=weights,
         )
         host.measured = {"stamp": stamp, "model": (origin, norm)}
     return host.measured["model"]
 
 
-def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
-    """The origin of each site, from one short pass that stops at the deepest one not yet measured."""
-    shared, norm = model_origin(host)
+def _site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
+    shared, norm = _model_origin(host)
     tokenizer = host.tokenizer
     missing = [site for site in sites if (site, id(tokenizer)) not in host.measured]
     if missing:
@@ -73,7 +79,7 @@ def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
         tokens, streams = pad(rows, "right"), {}
 
         def keep(site: Site, stream: Tensor) -> None:
-            streams[site] = stream.float().cpu()
+            streams[site] = stream.detach().float().cpu()
 
         # "final" changes with weight processing, so the last block stands in for its fingerprint.
         stand_in = {site: host.n_layers - 1 if site == "final" else site for site in missing}
@@ -107,46 +113,40 @@ def _is_centred(rows: Float[Tensor, "pos d_model"]) -> bool:
     return bool((rows.mean(dim=1) / rows.std(dim=1)).abs().median() < 1e-3)
 
 
-def _stamp(weight: Tensor) -> tuple[Any, ...]:
-    """Cheap signs of a change. Edits through `.data` leave the version alone, so two values are read too."""
-    readable = weight.numel() and not weight.is_meta and type(weight) is torch.nn.Parameter
-    corners = [weight.data[(end,) * weight.ndim].item() for end in (0, -1)] if readable else None
-    return weight.data_ptr(), weight.is_inference() or weight._version, corners
-
-
-def _read_final_norm(host: Host, head: Tensor) -> FinalNorm | None:
-    """Read gain and bias off the norm's outputs, since models store them differently (Gemma: 1 + w)."""
+def _read_final_norm(host: Host, head: Tensor) -> Norm | None:
     module = host.final_norm
     if module is None:
         return None
-    x = torch.where(
-        torch.arange(host.d_model) % 2 == 0, 128.0, -128.0
-    )  # Large, so that epsilon plays no part.
-    inputs = torch.stack([x, -x, torch.full_like(x, 128.0)])[None].to(head)
-    plus, minus, flat = module(inputs)[0].float().cpu()
-    bias = (plus + minus) / 2
-    centres = bool((flat - bias).norm() < 0.1 * (plus - bias).norm())
-    x = x - x.mean() if centres else x
-    gain = (plus - minus) / 2 / (x / x.square().mean().sqrt())
-    if not centres and (flat - bias - gain).norm() > 0.1 * gain.norm():
+    if (norm := read_norm(module, host.d_model, head)) is None:
         raise ValueError(
             f"The final norm must be a LayerNorm or an RMSNorm, but {type(module).__name__} acts as neither. "
             "Name the right module: attach(model, blocks=..., final_norm=...)."
         )
-    return FinalNorm("layer" if centres else "rms", gain, bias)
+    return norm
 
 
 @contextmanager
 def _undisturbed(host: Host) -> Iterator[None]:
-    """Set aside everyone's hooks, so that what is measured is the model itself."""
-    tables = [t for m in host.hookable() for t in (m._forward_hooks, m._forward_pre_hooks) if t]
-    aside = {id(table): (table, table.copy()) for table in tables}
+    """Set aside everyone's hooks, so that what is measured is the model itself. Other threads keep them."""
+    here, aside = host.tracker.here, []
+    tables = {id(t): t for m in host.hookable() for t in (m._forward_hooks, m._forward_pre_hooks) if t}
     try:
-        for table in tables:
-            table.clear()
+        here.measuring = True
+        with REWIRING:
+            for table in tables.values():
+                for key, hook in list(table.items()):
+                    aside.append((table, key, hook))
+                    table[key] = partial(_unless_measuring, here, hook)
         full_precision = torch.autocast(host.device.type, enabled=False)
         with torch.no_grad(), full_precision, host.evaluating(), outside_trace(host.network):
             yield
     finally:
-        for table, hooks in aside.values():
-            table.update(hooks)
+        here.measuring = False
+        with REWIRING:
+            for table, key, hook in aside:
+                if key in table:
+                    table[key] = hook
+
+
+def _unless_measuring(here: Any, hook: Callable[..., Any], *args: Any) -> Any:
+    return None if here.measuring else hook(*args)

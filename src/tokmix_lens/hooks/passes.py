@@ -15,6 +15,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from tokmix_lens.hooks.threads import PerThread
+
 
 @dataclass(eq=False)
 class Prompt:
@@ -77,8 +79,7 @@ class Pass:
         else:
             raise ValueError(
                 f"Positions are read from an attention mask of shape {(batch, end)}, but this pass has "
-                f"{getattr(self.mask, 'shape', type(self.mask).__name__)}. Pass a 2-D mask, and generate "
-                "with the default cache, not a static one."
+                f"{getattr(self.mask, 'shape', type(self.mask).__name__)}. Pass a 2-D mask."
             )
         width = self.prompt.width
         position = (seen.cumsum(dim=1) - 1)[:, self.offset :]
@@ -103,36 +104,77 @@ class Generation:
     stop_ids: set[int]
     width: int | None = None
     prompt: Prompt | None = None
+    last: Pass | None = None
+    mask: Any = None
+    """Of the whole sequence so far, before the host has reshaped it for its cache."""
+
+
+class _InThread(PerThread):
+    """What one thread is doing with a model."""
+
+    current: Pass | None = None
+    generation: Generation | None = None
+    pinned = False
+    """Whether the pass is one of our own."""
+    measuring = False
+    """Whether the pass is of the model without anyone's hooks."""
+    watch = 0
+    """The tracker's `_watch` when `current` was noted."""
 
 
 class Tracker:
-    """Follows the passes of one model."""
+    """Follows the passes of one model, in each thread apart."""
 
     def __init__(self) -> None:
-        self.current: Pass | None = None
-        self._generation: Generation | None = None
-        self._pinned = False
+        self.here = _InThread()
+        self._watch = 0
+
+    @property
+    def current(self) -> Pass | None:
+        """This thread's latest pass."""
+        here = self.here
+        return here.current if here.pinned or here.watch == self._watch else None
+
+    def forget(self) -> None:
+        """Passes will now go unreported, so no thread's latest is known any longer."""
+        self._watch += 1
 
     def begin(
         self,
         shape: tuple[int, int],
-        offset: int,
+        offset: int | None,
         mask: Any,
         ids: Int[Tensor, "batch pos"] | None,
         pad_id: int | None,
     ) -> None:
-        """Note that a pass starts, `offset` columns into its sequence."""
-        if self._pinned:
+        """Note that a pass starts, `offset` columns into its sequence.
+
+        A recurrent state does not say how many columns it has taken in. Its `offset` is None, and the pass
+        goes on from the one before.
+        """
+        here = self.here
+        if here.pinned:
             return
-        end, doubt = offset + shape[1], None
-        if (generation := self._generation) is not None:
+        generation, doubt = here.generation, None
+        last = generation.last if generation and generation.last else self.current
+        last = last if last and last.shape[0] == shape[0] else None
+        if offset is None:
+            if last is None:
+                here.current = None
+                return
+            offset = last.offset + last.shape[1]
+            if isinstance(last.mask, Tensor) and (mask is None or mask.shape == shape):
+                mask = torch.cat([last.mask, last.mask.new_ones(shape) if mask is None else mask], dim=1)
+        end = offset + shape[1]
+        if generation is not None:
+            mask = _plain_mask(generation, mask, end)
             prompt = generation.prompt = generation.prompt or Prompt(generation.width or end)
             if ids is not None and end > prompt.width and shape[0] > 1:
                 for row, token in enumerate(ids[:, -1].tolist()):
                     if token in generation.stop_ids:
                         prompt.ended.setdefault(row, end - 1)
-        elif offset and self.current is not None and self.current.shape[0] == shape[0]:
-            prompt = self.current.prompt  # The user's own decoding loop, on top of a cache.
+        elif offset and last is not None:
+            prompt = last.prompt  # The user's own decoding loop, on top of a cache.
         else:
             prompt = Prompt(offset or end)
             if mask is None and ids is not None and min(shape) > 1 and pad_id in ids[:, -1].tolist():
@@ -140,37 +182,50 @@ class Tracker:
                     "Some rows of this batch end in the padding token and there is no attention mask, so "
                     "it is not known where they end. Pass attention_mask=; tokenize(model, texts) gives one."
                 )
-        self.current = Pass(prompt, offset, shape, mask, doubt)
+        here.current, here.watch = Pass(prompt, offset, shape, mask, doubt), self._watch
+        if generation is not None:
+            generation.last = here.current
 
     def grid(self, stream: Tensor) -> Grid:
         """The grid of the pass that `stream` belongs to."""
-        if self.current is None or self.current.shape != tuple(stream.shape[:2]):
+        current = self.current
+        if current is None or current.shape != tuple(stream.shape[:2]):
             raise ValueError(
                 f"A hook that needs positions got a tensor of shape {tuple(stream.shape)} outside a forward "
-                "pass that it saw start. Add hooks before the pass, and call the model, not one block of it."
+                "pass that it saw start. Add hooks before the pass (with a recurrent state, before the "
+                "prompt's), and call the model, not one block of it."
             )
-        return self.current.grid(stream.device)
+        return current.grid(stream.device)
 
     @contextmanager
     def pinned(self, known: Pass | None) -> Iterator[None]:
         """Run a pass of our own, whose layout we know better than the host does."""
-        before = self.current, self._pinned
-        self.current, self._pinned = known, True
+        here = self.here
+        before = here.current, here.pinned
+        here.current, here.pinned = known, True
         try:
             yield
         finally:
-            self.current, self._pinned = before
+            here.current, here.pinned = before
 
     def generating(self, generation: Generation, call: Callable[[], Any]) -> Any:
         """Make `call`, with its passes belonging to one generation. A stream stays in it at every step."""
-        before, self._generation = self._generation, generation
+        before, self.here.generation = self.here.generation, generation
         try:
             result = call()
         finally:
-            self._generation = before
+            self.here.generation = before
         return self._stream(generation, result) if inspect.isgenerator(result) else result
 
     def _stream(self, generation: Generation, steps: Iterator[Any]) -> Iterator[Any]:
         done = object()
         while (step := self.generating(generation, lambda: next(steps, done))) is not done:
             yield step
+
+
+def _plain_mask(generation: Generation, mask: Any, end: int) -> Any:
+    """The 2-D mask of a step of `generate`, which makes it 4-D for a static cache."""
+    given, generation.mask = generation.mask, None
+    if given is None or given.shape[1] < end:
+        return mask
+    return mask if isinstance(mask, Tensor) and mask.shape == (len(given), end) else given[:, :end]

@@ -1,5 +1,8 @@
 """Load a pretrained model by name."""
 
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +10,9 @@ import torch
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.ranks import default_device
 from tokmix_lens.hooks.attach import attach
+from tokmix_lens.hooks.threads import Lock
+
+_BOOTING = Lock()
 
 
 def load_model(
@@ -32,7 +38,9 @@ def load_model(
     if host == "transformer_lens":
         from transformer_lens.model_bridge import TransformerBridge
 
-        return attach(TransformerBridge.boot_transformers(str(name), dtype=dtype, device=device, **kwargs))
+        with _without_installing():
+            bridge = TransformerBridge.boot_transformers(str(name), dtype=dtype, device=device, **kwargs)
+        return attach(bridge)
     if host == "nnsight":
         from nnsight import TransformersModel
 
@@ -46,3 +54,25 @@ def load_model(
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **kwargs)
     return attach(model if device is None else model.to(device))
+
+
+@contextmanager
+def _without_installing() -> Iterator[None]:
+    """Stop TransformerLens from running `pip install torchvision`, which can replace torch.
+
+    It does so when a multimodal model's processor fails to load, and has no option against it. When the
+    command fails it goes on without the processor, which text does not need.
+    """
+    with _BOOTING:
+        check_call = subprocess.check_call
+
+        def guarded(args: Any, *more: Any, **options: Any) -> int:
+            if isinstance(args, list | tuple) and "pip" in args and "install" in args:
+                raise PermissionError("load_model installs no packages.")
+            return check_call(args, *more, **options)
+
+        subprocess.check_call = guarded  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            subprocess.check_call = check_call

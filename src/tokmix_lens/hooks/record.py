@@ -133,9 +133,8 @@ def record(
         tape.add(stream, host.tracker.grid(stream))
 
     with ExitStack() as stack:
-        stack.callback(slots.tidy, host)
         for at, tape in tapes.items():
-            stack.enter_context(slots.add_reader(host, at, partial(read, tape)))
+            stack.enter_context(slots.reading(host, at, partial(read, tape)))
         yield Recording(
             tapes, names if is_many(site) else None, pool, 0 if include_first or pool == "last" else 1
         )

@@ -1,6 +1,6 @@
 """Start a forward pass at a site, from a stream that is already known."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,8 @@ from tokmix_lens.core.site import Site
 from tokmix_lens.hooks.batches import pad, read_sites
 from tokmix_lens.hooks.hook import Stream, with_stream
 from tokmix_lens.hooks.hosts.base import Host
+from tokmix_lens.hooks.slots import attached_hooks_aside
+from tokmix_lens.hooks.threads import only_in_this_thread, this_thread
 
 
 class Resumer:
@@ -18,25 +20,32 @@ class Resumer:
 
     def __init__(self, host: Host) -> None:
         self._host, self._outputs = host, []  # type: ignore[var-annotated]
-        with ExitStack() as stack, torch.no_grad():  # Some blocks return a tensor, and some a tuple.
-            for block in host.blocks:
-                stack.enter_context(block.register_forward_hook(lambda _, __, out: self._outputs.append(out)))
+        note = only_in_this_thread(lambda _, __, output: self._outputs.append(output))
+        with ExitStack() as stack, torch.no_grad(), attached_hooks_aside():
+            for block in host.blocks:  # Some blocks return a tensor, and some a tuple.
+                stack.enter_context(host.hook(block, note))
             read_sites(host, pad([[0, 0]], "right"), None, [host.n_layers - 1], lambda *_: None)
 
     @contextmanager
     def at(self, site: Site, stream: Stream) -> Iterator[None]:
-        """Within this, a pass goes on from `site` with `stream`, whatever its tokens are."""
+        """Within this, this thread's passes go on from `site` with `stream`, whatever their tokens."""
         host = self._host
         skipped = 0 if site == "embed" else host.n_layers if site == "final" else int(site) + 1
         with ExitStack() as stack:
             for block in host.blocks[:skipped]:
-                stack.callback(host.override(block, "forward", partial(self._replay, stream)).remove)
+                stack.enter_context(
+                    host.override(block, "forward", partial(self._replay, this_thread(), stream))
+                )
             if isinstance(site, str):
                 stack.enter_context(host.tap(site, lambda given: stream.to(given)))
             else:  # After anyone's hooks on that block, which have acted on this stream once already.
-                last = host.blocks[site]
-                stack.enter_context(last.register_forward_hook(lambda _, __, out: with_stream(out, stream)))
+                swap = only_in_this_thread(lambda _, __, output: with_stream(output, stream))
+                stack.enter_context(host.hook(host.blocks[site], swap))
             yield
 
-    def _replay(self, stream: Stream, *_: Any, **__: Any) -> Any:
+    def _replay(
+        self, thread: int, stream: Stream, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if this_thread() != thread:
+            return forward(*args, **kwargs)
         return with_stream(self._outputs[0] if self._outputs else None, stream)

@@ -1,7 +1,7 @@
 """Record a dictionary's codes, and their gradients, while users run the model by their own means."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -111,7 +111,5 @@ def record_codes(
     host, positions, recording = host_of(model), Positions("all", include_first), CodeRecording()
     edit = _Record(dictionary, codes, positions, recording, grad)
     bound = slots.bind(host, dictionary.hook(edit, positions, site, transfer))
-    with ExitStack() as stack:
-        stack.callback(slots.tidy, host)
-        stack.enter_context(slots.add_reader(host, bound.hook.site, lambda s: bound(s, host.tracker.grid(s))))
+    with slots.reading(host, bound.hook.site, lambda stream: bound(stream, host.tracker.grid(stream))):
         yield recording

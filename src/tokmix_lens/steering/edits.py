@@ -30,11 +30,6 @@ class _AlongVector(Edit):
         self.source = self.direction = direction
         self.verb, self.width = verb, len(direction.vector)
 
-    def repeats(self, other: Edit) -> bool:
-        if not isinstance(other, _AlongVector) or other.verb != self.verb or other.source is self.source:
-            return False
-        return torch.equal(self.direction.vector.cpu(), other.direction.vector.cpu())
-
     def check_convertible(self, origin: Origin) -> None:
         normalised = self.direction.vector.detach().float().cpu() / torch.tensor(origin.gain)
         if origin.norm == "layer" and normalised.mean().abs() > 1e-4 * normalised.std():

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,9 +18,10 @@ from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count, check_memory, listing
 from tokmix_lens.core.site import Site, depth, parse_site
 from tokmix_lens.core.statistics import grouped_ratio
-from tokmix_lens.hooks.attach import host_of
+from tokmix_lens.hooks.attach import hooked_for_call, host_of
 from tokmix_lens.hooks.batches import Tokens, batches, last_logits
 from tokmix_lens.hooks.capture import parse_sites
+from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.hooks.passes import Pass, Prompt
@@ -42,6 +45,7 @@ def activation_patching(
     sites: Iterable[Site] | None = None,
     positions: str | int | Sequence[int] = "each",
     align: str | None = None,
+    hooks: Sequence[Hook] = (),
     chat: bool = False,
     bos: bool = True,
     batch_tokens: int | None = None,
@@ -62,6 +66,7 @@ def activation_patching(
         positions: `"each"` in turn, some by index, only the `"last"`, or `"all"` at once.
         align: For pairs of unequal length, whether their tokens are matched from the `"start"` or the
             `"end"`.
+        hooks: Hooks for the clean, the corrupted and the patched runs. A patch comes after those at its site.
         chat: As in `capture`.
         bos: As in `capture`.
         batch_tokens: As in `capture`.
@@ -84,7 +89,7 @@ def activation_patching(
     size = 4 * host.d_model * len(tools) * sum(map(len, good + bad))
     check_memory(size, "Keeping these prompts' activations", "Use fewer pairs or sites.")
 
-    with torch.no_grad(), host.evaluating():
+    with hooked_for_call(model, hooks), torch.no_grad(), host.evaluating():
         high, sources = _first_pass(host, good, wanted, list(tools), batch_tokens)
         low, streams = _first_pass(host, bad, wanted, list(tools), batch_tokens)
         if abs((high - low).mean()) < 1e-4:
@@ -94,6 +99,9 @@ def activation_patching(
             )
         # Up to their first different token two runs are the same, and a patch changes nothing.
         differs = [from_first_difference(g, b, match) for g, b, match in zip(good, bad, matched, strict=True)]
+        if hooks:  # Unless a hook's positions, such as "last", fall on other tokens in the two.
+            differs = matched
+        lengths = torch.tensor([len(row) for row in bad])
         resumer, records = Resumer(host), []
         pairs, units = (
             np.array([run.pair for run in runs]),
@@ -114,6 +122,8 @@ def activation_patching(
                 assert prompt.rows is not None
                 chosen = [live[i] for i in prompt.rows.tolist()]
                 stream = _patched_stream([runs[i] for i in chosen], streams[site], donors)
+                # Hooks that differ by text must see each run as its pair's corrupted prompt.
+                prompt = replace(prompt, rows=torch.from_numpy(pairs[chosen]), lengths=lengths)
                 with resumer.at(site, stream):
                     patched[chosen] = _difference(host, tokens, prompt, wanted[pairs[chosen]])
             for column, group in pd.Series(range(len(runs))).groupby([run.column for run in runs]):
@@ -181,12 +191,10 @@ def _first_pass(
     ):
         assert prompt.rows is not None
         seen: dict[Site, Tensor] = {}
-        taps = [host.tap(site, partial(_note, seen, site)) for site in sites]
-        try:
+        with ExitStack() as stack:
+            for site in sites:
+                stack.enter_context(host.tap(site, partial(_note, seen, site)))
             found[prompt.rows.numpy()] = _difference(host, tokens, prompt, wanted[prompt.rows])
-        finally:
-            for tap in taps:
-                tap.remove()
         for site in sites:
             for row, stream in zip(prompt.rows.tolist(), seen[site], strict=True):
                 streams[site][row] = stream[: len(rows[row])]

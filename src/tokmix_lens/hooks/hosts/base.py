@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jaxtyping import Float, Int
@@ -16,9 +16,47 @@ from torch.utils.hooks import RemovableHandle
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.vocabulary import Vocabulary
 from tokmix_lens.hooks.hook import Stream, stream_of, with_stream
+from tokmix_lens.hooks.hosts.wrappers import is_adapted, response
 from tokmix_lens.hooks.passes import Generation, Tracker
+from tokmix_lens.hooks.threads import REWIRING, Lock, only_in_this_thread
+
+if TYPE_CHECKING:
+    from tokmix_lens.hooks.hosts.overrides import Override
 
 Tap = Callable[[Stream], Stream | None]
+
+
+@dataclass(eq=False)
+class Tapped:
+    """A torch hook of ours, with the overrides that make sure that it is called."""
+
+    hook: RemovableHandle
+    overrides: "list[Override]"
+
+    @property
+    def id(self) -> int:
+        return self.hook.id
+
+    @property
+    def in_place(self) -> bool:
+        return self.id in (self.hook.hooks_dict_ref() or ())
+
+    def move_to_end(self) -> None:
+        """Act after every other hook on the module."""
+        table: Any = self.hook.hooks_dict_ref()
+        table.move_to_end(self.id)
+
+    def remove(self) -> None:
+        with REWIRING:
+            self.hook.remove()
+            while self.overrides:
+                self.overrides.pop().remove()
+
+    def __enter__(self) -> "Tapped":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.remove()
 
 
 class Host(ABC):
@@ -33,11 +71,15 @@ class Host(ABC):
         self._model = weakref.ref(model)
         self.tracker = Tracker()
         self.given_tokenizer: Any = None
-        self.slots: dict[Any, Any] = {}
-        self.readers: list[RemovableHandle] = []
+        self.slots: tuple[Any, ...] = ()
+        self.readers: list[Tapped] = []
         self.measured: dict[Any, Any] = {}
+        self.lock = Lock()
+        """Held for what only one thread at a time may do with the model, such as measuring it."""
+        self._n_evaluating = 0
+        self._were_training: list[nn.Module] = []
         self._vocabulary: tuple[Any, Vocabulary] | None = None
-        self._watchers: list[RemovableHandle | Override] = []
+        self._watchers: list[Tapped | Override] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_model": self.model, "_vocabulary": None}
@@ -100,6 +142,11 @@ class Host(ABC):
         return False
 
     @property
+    def can_pad_left(self) -> bool:
+        """Whether masked padding before a text leaves its results as they are."""
+        return True
+
+    @property
     @abstractmethod
     def name(self) -> str: ...
 
@@ -126,12 +173,12 @@ class Host(ABC):
         """The norm whose output is the head's input, if there is one."""
 
     @abstractmethod
-    def tap_head(self, tap: Tap) -> RemovableHandle:
-        """Tap the head's input, after every site. Here alone the stream may change its shape."""
+    def tap_head(self, tap: Tap) -> Tapped:
+        """Tap the head's input in this thread, after every site. Here alone its shape may change."""
 
     @abstractmethod
     def head(self) -> Float[Tensor, "vocab d_head"]:
-        """The head's weight as stored, not copied."""
+        """The head's weight: as stored and not copied, unless it has an adapter."""
 
     @abstractmethod
     def module_at(self, site: Site) -> nn.Module:
@@ -144,33 +191,58 @@ class Host(ABC):
         """Run new tokens. `mask` also covers those in `cache`, which is extended in place."""
 
     @abstractmethod
-    def new_cache(self, batch: int) -> Any: ...
+    def new_cache(self, batch: int) -> Any:
+        """An empty cache for `forward`, or None if the whole sequence must be fed at every step."""
+
+    @abstractmethod
+    def block_parts(self, index: int) -> dict[str, list[Any]]:
+        """A block's linear layers or `[d_in, d_out]` matrices, and its norms, as `weights.py` names them."""
 
     @abstractmethod
     def hookable(self) -> list[nn.Module]:
         """The modules on which users put hooks of their own."""
 
     @abstractmethod
-    def _watch(self) -> "list[RemovableHandle | Override]":
+    def _watch(self) -> "list[Tapped | Override]":
         """Start reporting passes to the tracker."""
 
-    def tap(self, site: Site, tap: Tap) -> RemovableHandle:
-        """Call `tap` on the stream at a site. What it returns, if anything, takes the stream's place."""
+    def tap(self, site: Site, tap: Tap) -> Tapped:
+        """Call `tap` on the stream at a site, in this thread. Anything that it returns takes its place."""
+        return self.tap_all_threads(site, only_in_this_thread(tap))
+
+    def tap_all_threads(self, site: Site, tap: Tap) -> Tapped:
+        """`tap`, for the passes of every thread."""
         if site == "final" and self.final_norm is None:
             raise ValueError(
                 f"{self.name} has no norm right before its head, so no site 'final'. Use a block."
             )
-        return self.module_at(site).register_forward_hook(functools.partial(_on_output, tap))
+        return self.hook(self.module_at(site), functools.partial(_on_output, tap))
 
-    def enlist(self, site: Site, handle: RemovableHandle, permanent: bool) -> None:
+    def hook(self, module: nn.Module, callback: Callable[..., Any], *, before: bool = False) -> Tapped:
+        """Add a torch hook that compiled code can't skip. The model runs uncompiled until it is removed.
+
+        A hook `before` the module gets `(module, args, kwargs)`, and one after it `(module, args, output)`.
+        """
+        from tokmix_lens.hooks.hosts.overrides import call_uncompiled
+
+        with REWIRING:
+            overrides = [self.override(each, "forward") for each in {self.model, self.network, module}]
+            if before:
+                call = functools.partial(call_uncompiled, _before, callback)
+                return Tapped(module.register_forward_pre_hook(call, with_kwargs=True), overrides)
+            return Tapped(
+                module.register_forward_hook(functools.partial(call_uncompiled, callback)), overrides
+            )
+
+    def enlist(self, site: Site, handle: Tapped, permanent: bool) -> None:
         """Make a tap known to the host's own hook management, if it has any."""
         return
 
-    def guard(self, site: Site, handle: RemovableHandle) -> RemovableHandle | None:
+    def guard(self, site: Site, handle: Tapped) -> Tapped | None:
         """Make a pass fail if the host has since cut a tap out of the model."""
         return None
 
-    def delist(self, site: Site, handle: RemovableHandle) -> None:
+    def delist(self, site: Site, handle: Tapped) -> None:
         """Undo `enlist`."""
         return
 
@@ -178,55 +250,47 @@ class Host(ABC):
         """Track passes, or stop. While nothing needs positions, the model carries nothing for them."""
         if wanted and not self._watchers:
             self._watchers = self._watch()
-        elif not wanted:
+        elif not wanted and self._watchers:
             while self._watchers:
                 self._watchers.pop().remove()
-            self.tracker.current = None
+            self.tracker.forget()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Switch dropout off, and leave each module's mode as it was."""
-        training = [module for module in self.network.modules() if module.training]
+        """Switch dropout off. Once no thread needs that, each module's mode is as it was."""
+        with REWIRING:
+            self._n_evaluating += 1
         try:
-            for module in training:
-                module.training = False
+            with REWIRING:
+                for module in self.network.modules():
+                    if module.training:
+                        self._were_training.append(module)
+                        module.training = False
             yield
         finally:
-            for module in training:
-                module.training = True
+            with REWIRING:
+                self._n_evaluating -= 1
+                while self._were_training and not self._n_evaluating:
+                    self._were_training.pop().training = True
 
-    def override(self, owner: nn.Module, name: str, around: Callable[..., Any]) -> "Override":
-        """Have `around(method, ...)` take a method's calls, on this one module."""
-        inner = getattr(owner, name)
-        override = Override(owner, name, owner.__dict__.get(name))
-        owner.__dict__[name] = functools.update_wrapper(
-            functools.partial(around, inner), inner, ("__name__", "__doc__"), ()
-        )
-        return override
+    def override(self, owner: nn.Module, name: str, around: Callable[..., Any] | None = None) -> "Override":
+        """Have a method of this one module run uncompiled, and `around(method, ...)` take its calls."""
+        from tokmix_lens.hooks.hosts.overrides import Override
+
+        return Override(owner, name, around)
+
+    def matrix_of(self, head: Any) -> Float[Tensor, "vocab d_head"]:
+        """The weight that a head applies, with any adapter that is active."""
+        weight = weight_of(head)
+        if not is_adapted(head):
+            return weight
+        with torch.no_grad(), torch.autocast(weight.device.type, enabled=False), self.evaluating():
+            return response(head, torch.eye(weight.shape[1]).to(weight)).T
 
     def _generate(self, inner: Callable[..., Any], width: int | None, args: Any, kwargs: Any) -> Any:
         stops = _id_set(kwargs["eos_token_id"]) if "eos_token_id" in kwargs else self.stop_ids
         generation = Generation(stops if kwargs.get("stop_at_eos", True) else set(), width)
         return self.tracker.generating(generation, lambda: inner(*args, **kwargs))
-
-
-@dataclass
-class Override:
-    """A method that is wrapped on one instance."""
-
-    owner: nn.Module
-    name: str
-    previous: Any
-
-    def remove(self) -> None:
-        self.owner.__dict__.pop(self.name, None)
-        if self.previous is not None:
-            self.owner.__dict__[self.name] = self.previous
-
-
-def is_registered(handle: RemovableHandle) -> bool:
-    """Whether a torch hook is still in place."""
-    return handle.id in (handle.hooks_dict_ref() or ())
 
 
 def weight_of(module: Any) -> Tensor:
@@ -237,6 +301,11 @@ def weight_of(module: Any) -> Tensor:
 
     with align_module_device(module, "cpu"):
         return module.weight.detach()
+
+
+def _before(callback: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any = None) -> Any:
+    # Torch leaves out kwargs while another thread is adding or removing this hook.
+    return None if kwargs is None else callback(module, args, kwargs)
 
 
 def _on_output(tap: Tap, module: nn.Module, args: Any, output: Any) -> Any:

@@ -1,16 +1,20 @@
 """`TransformerBridge`, from TransformerLens 3 and 4."""
 
+import functools
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from tokmix_lens.core.site import Site
-from tokmix_lens.hooks.hosts.base import Override, weight_of
+from tokmix_lens.hooks.hosts.base import Tapped
 from tokmix_lens.hooks.hosts.lens import LensHost
 from tokmix_lens.hooks.hosts.transformers import HuggingFaceHost
+
+if TYPE_CHECKING:
+    from tokmix_lens.hooks.hosts.overrides import Override
 
 
 class BridgeHost(LensHost, HuggingFaceHost):
@@ -29,6 +33,25 @@ class BridgeHost(LensHost, HuggingFaceHost):
             for block in self.blocks:
                 if isinstance(attention := getattr(block, "attn", None), nn.Module):
                     attention.register_forward_pre_hook(_hand_over_cache, with_kwargs=True)
+        # A bridge keeps a pass's batch size and KV cache in attributes, so threads must take turns at it.
+        for name, around in (("forward", self._pass_alone), ("_generate_tokens", self._steps_alone)):
+            if (inner := getattr(model, name, None)) is not None:
+                wrapper = functools.partial(around, inner)
+                model.__dict__[name] = functools.update_wrapper(wrapper, inner, ("__name__", "__doc__"), ())
+
+    def _pass_alone(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self.lock:
+            return forward(*args, **kwargs)
+
+    def _steps_alone(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        steps = generate(*args, **kwargs)
+        while True:
+            with self.lock:
+                self.model.__dict__.pop("_last_hf_cache", None)  # Left by another thread's pass.
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
 
     @property
     def network(self) -> Any:
@@ -44,7 +67,7 @@ class BridgeHost(LensHost, HuggingFaceHost):
         return getattr(self.model, "ln_final", None) if direct else None
 
     def head(self) -> Float[Tensor, "vocab d_head"]:
-        return weight_of(self.model.unembed.original_component)
+        return self.matrix_of(self.model.unembed.original_component)
 
     def module_at(self, site: Site) -> nn.Module:
         if site == "final":  # Not the head's own input, which transformers slices while it generates.
@@ -56,10 +79,27 @@ class BridgeHost(LensHost, HuggingFaceHost):
     ) -> Float[Tensor, "batch pos vocab"]:
         return self.model(ids, **self._arguments(ids, mask, cache))
 
-    def _watch(self) -> list[RemovableHandle | Override]:
+    def block_parts(self, index: int) -> dict[str, list[Any]]:
+        block = self.blocks[index]
+
+        def layers(part: str, *names: str) -> list[Any]:
+            found = getattr(block._modules.get(part), "_modules", {})
+            return [found[name].original_component for name in names if found.get(name) is not None]
+
+        first, second = (block._modules.get(name) for name in ("ln1", "ln2"))
+        return {
+            "attention_norm": [first] if first else [],
+            "attention_in": layers("attn", "q", "k", "v"),
+            "attention_out": layers("attn", "o"),
+            "mlp_norm": [second or first] if first else [],
+            "mlp_in": layers("mlp", "in", "gate"),
+            "mlp_out": layers("mlp", "out"),
+        }
+
+    def _watch(self) -> "list[Tapped | Override]":
         return [*HuggingFaceHost._watch(self), *self._watch_calls()]
 
-    def _begin(self, shape: tuple[int, int], offset: int, mask: Any, ids: Tensor | None) -> None:
+    def _begin(self, shape: tuple[int, int], offset: int | None, mask: Any, ids: Tensor | None) -> None:
         super()._begin(shape, offset, self._mask_or_lengths(mask, shape[1]), ids)
 
 

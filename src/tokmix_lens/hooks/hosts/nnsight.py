@@ -6,6 +6,7 @@ fire inside traces. So we attach to the module, and guard only what is particula
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +27,8 @@ def unwrap(envoy: Any, has_hooks: Callable[[nn.Module], bool]) -> tuple[nn.Modul
 @contextmanager
 def outside_trace(module: nn.Module) -> Iterator[None]:
     """Hide a pass of ours from the user's trace, if one is running."""
-    state = getattr(module.__dict__.get("forward"), "state", None)
+    forward = inspect.unwrap(module.forward, stop=lambda each: hasattr(each, "state"))
+    state = getattr(forward, "state", None)
     interleaver = None if state is None else state.active()[0]
     if interleaver is None:
         yield

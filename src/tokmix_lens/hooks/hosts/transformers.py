@@ -3,15 +3,21 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site
-from tokmix_lens.hooks.hosts.base import Host, Override, Tap, weight_of
+from tokmix_lens.hooks.hosts.base import Host, Tap, Tapped
+from tokmix_lens.hooks.hosts.checkpointing import with_hooks_outside
+from tokmix_lens.hooks.hosts.wrappers import unwrap
+from tokmix_lens.hooks.threads import only_in_this_thread
+
+if TYPE_CHECKING:
+    from tokmix_lens.hooks.hosts.overrides import Override
 
 _LLAMA_LIKE = (
     *("gemma", "gemma2", "gemma3_text", "gpt_oss", "llama", "mistral", "mixtral", "phi3"),
@@ -20,12 +26,23 @@ _LLAMA_LIKE = (
 LAYOUTS: dict[str, tuple[str, str]] = {
     **dict.fromkeys(_LLAMA_LIKE, ("model.layers", "model.norm")),
     **dict.fromkeys(("bloom", "gpt2", "gpt_neo", "gptj"), ("transformer.h", "transformer.ln_f")),
+    **dict.fromkeys(("falcon_mamba", "mamba", "mamba2"), ("backbone.layers", "backbone.norm_f")),
     "gemma3": ("model.language_model.layers", "model.language_model.norm"),
     "gpt_neox": ("gpt_neox.layers", "gpt_neox.final_layer_norm"),
     "opt": ("model.decoder.layers", "model.decoder.final_layer_norm"),
     "phi": ("model.layers", "model.final_layernorm"),
 }
 """Paths of the blocks and of the final norm, by `config.model_type`."""
+_LAYER_NAMES = {
+    "attention_in": ("q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "in_proj"),
+    "attention_out": ("o_proj", "out_proj", "attn.c_proj", "dense"),
+    "mlp_in": ("gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "fc_in", "dense_h_to_4h"),
+    "mlp_out": ("down_proj", "mlp.c_proj", "fc2", "fc_out", "dense_4h_to_h"),
+}
+_ATTENTION_NORMS = ("input_layernorm", "ln_1", "self_attn_layer_norm", "norm")
+_MLP_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "final_layer_norm")
+_KV_CACHES = ("cache", "past_key_values")
+_RECURRENT_STATES = ("cache_params", "state")
 
 
 class HuggingFaceHost(Host):
@@ -45,19 +62,34 @@ class HuggingFaceHost(Host):
         return self._parameters
 
     @property
-    def _cache_name(self) -> str:
-        """Newer transformers releases renamed it, for most architectures."""
-        return "cache" if "cache" in self._trunk_parameters else "past_key_values"
+    def _cache_name(self) -> str | None:
+        """The argument that carries what the model keeps between steps."""
+        return next((n for n in (*_KV_CACHES, *_RECURRENT_STATES) if n in self._trunk_parameters), None)
+
+    @property
+    def can_pad_left(self) -> bool:
+        # A recurrent state may take padding in, and without position ids only ALiBi is not shifted by it.
+        placed = "position_ids" in self._trunk_parameters or self.network.config.model_type in (
+            "bloom",
+            "mpt",
+        )
+        return placed and not getattr(self.network, "_is_stateful", False)
 
     def new_cache(self, batch: int) -> Any:
         from transformers import DynamicCache
 
-        return DynamicCache(config=self.network.config)
+        network = self.network
+        # RecurrentGemma accepts a cache, but keeps its recurrent state in its modules.
+        if self._cache_name in (None, "state") or network.config.model_type == "recurrent_gemma":
+            return None
+        return DynamicCache(config=network.config) if network._supports_default_dynamic_cache() else None
 
     def _arguments(self, ids: Int[Tensor, "batch pos"], mask: Int[Tensor, "batch seen"], cache: Any) -> Any:
-        arguments = {"attention_mask": mask, "use_cache": cache is not None}
+        arguments: dict[Any, Any] = {"attention_mask": mask, "use_cache": cache is not None}
         if cache is not None:
             arguments[self._cache_name] = cache
+            if self._cache_name in _RECURRENT_STATES:  # Its mask covers only the new tokens.
+                arguments["attention_mask"] = mask[:, -ids.shape[1] :]
         if "position_ids" in self._trunk_parameters:  # Otherwise left padding shifts positions.
             arguments["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         return arguments
@@ -71,25 +103,38 @@ class HuggingFaceHost(Host):
             if any(isinstance(c, nn.ModuleList) and len(c) and c[0] is first for c in module.children())
         )
 
-    def _watch(self) -> list[RemovableHandle | Override]:
-        watchers: list[RemovableHandle | Override] = [
-            self._trunk().register_forward_pre_hook(self._on_pass, with_kwargs=True)
-        ]
-        if hasattr(self.network, "generate"):
+    def _watch(self) -> "list[Tapped | Override]":
+        watchers: list[Tapped | Override] = [self.hook(self._trunk(), self._on_pass, before=True)]
+        if hasattr(type(self.network), "generate"):
             watchers.append(self.override(self.network, "generate", self._around_generate))
+            watchers.append(self.override(self.network, "prepare_inputs_for_generation", self._around_step))
         return watchers
 
     def _on_pass(self, trunk: nn.Module, args: Any, kwargs: Any) -> None:
+        if self.tracker.here.pinned:
+            return
         given = dict(zip(self._trunk_parameters, args, strict=False)) | kwargs
-        ids, cache = given.get("input_ids"), given.get("cache", given.get("past_key_values"))
+        ids = given.get("input_ids")
         batch, length = (ids if ids is not None else given["inputs_embeds"]).shape[:2]
-        offset = 0 if cache is None else int(cache.get_seq_length())
+        caches = (given.get(name) for name in (*_KV_CACHES, *_RECURRENT_STATES))
+        offset = _tokens_in(next((cache for cache in caches if cache is not None), None))
         self._begin((batch, length), offset, given.get("attention_mask"), ids)
 
-    def _begin(self, shape: tuple[int, int], offset: int, mask: Any, ids: Tensor | None) -> None:
+    def _around_step(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        mask, ids = kwargs.get("attention_mask"), args[0] if args else kwargs.get("input_ids")
+        if (generation := self.tracker.here.generation) is not None:
+            if mask is None and ids is not None:  # generate may drop a mask that hides nothing.
+                embedded = kwargs.get("inputs_embeds")
+                mask = torch.ones(len(ids), ids.shape[1] + (0 if embedded is None else embedded.shape[1]))
+            generation.mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        return inner(*args, **kwargs)
+
+    def _begin(self, shape: tuple[int, int], offset: int | None, mask: Any, ids: Tensor | None) -> None:
         self.tracker.begin(shape, offset, mask, ids, self.pad_id)
 
     def _around_generate(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper that adds virtual tokens has put its own method here, and is refused as it is elsewhere.
+        unwrap(getattr(self.network.prepare_inputs_for_generation, "__self__", None))
         # With chunked prefill or a draft model, the first pass is not the prompt.
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         return self._generate(inner, ids.shape[1] if isinstance(ids, Tensor) else None, args, kwargs)
@@ -132,8 +177,10 @@ class TransformersHost(HuggingFaceHost):
     @property
     def tokenizer(self) -> Any:
         if self.given_tokenizer is None and not self._tokenizer_sought:
-            self._tokenizer_sought = True
-            self.given_tokenizer = _tokenizer_beside(self.model.config.name_or_path)
+            with self.lock:  # So that two threads get one tokenizer.
+                if not self._tokenizer_sought:
+                    self.given_tokenizer = _tokenizer_beside(self.model.config.name_or_path)
+                    self._tokenizer_sought = True
         return self.given_tokenizer
 
     @property
@@ -157,19 +204,40 @@ class TransformersHost(HuggingFaceHost):
         direct = self.model.get_output_embeddings().weight.shape[1] == self.d_model
         return self._part(self._final_norm) if direct else None
 
-    def tap_head(self, tap: Tap) -> RemovableHandle:
-        return self.model.get_output_embeddings().register_forward_pre_hook(lambda head, args: tap(args[0]))
+    def tap_head(self, tap: Tap) -> Tapped:
+        on_input = functools.partial(_on_input, only_in_this_thread(tap))
+        return self.hook(self.model.get_output_embeddings(), on_input, before=True)
 
     def head(self) -> Float[Tensor, "vocab d_head"]:
-        return weight_of(self.model.get_output_embeddings())
+        return self.matrix_of(self.model.get_output_embeddings())
+
+    def block_parts(self, index: int) -> dict[str, list[Any]]:
+        block = self.blocks[index]
+        found = {f".{path}": module for path, module in getattr(block, "_orig_mod", block).named_modules()}
+        parts = {
+            part: [module for path, module in found.items() if path.endswith(tuple(f".{n}" for n in names))]
+            for part, names in _LAYER_NAMES.items()
+        }
+        if self.model.config.model_type in LAYOUTS:  # In others, a norm of such a name may sit elsewhere.
+            for part, names in (
+                ("attention_norm", _ATTENTION_NORMS),
+                ("mlp_norm", _MLP_NORMS + _ATTENTION_NORMS),
+            ):
+                parts[part] = [found[f".{name}"] for name in names if f".{name}" in found][:1]
+        return parts
 
     def module_at(self, site: Site) -> nn.Module:
         return self.blocks[site] if isinstance(site, int) else self._part(self._final_norm)
 
-    def tap(self, site: Site, tap: Tap) -> RemovableHandle:
-        if site != "embed":
-            return super().tap(site, tap)
-        return self.blocks[0].register_forward_pre_hook(functools.partial(_on_input, tap), with_kwargs=True)
+    def tap_all_threads(self, site: Site, tap: Tap) -> Tapped:
+        if site == "embed":
+            tapped = self.hook(self.blocks[0], functools.partial(_on_input, tap), before=True)
+        else:
+            tapped = super().tap_all_threads(site, tap)
+        if site != "final":
+            around = functools.partial(with_hooks_outside, self, 0 if site == "embed" else int(site))
+            tapped.overrides.append(self.override(self._trunk(), "forward", around))
+        return tapped
 
     def forward(
         self, ids: Int[Tensor, "batch pos"], mask: Int[Tensor, "batch seen"], cache: Any
@@ -187,6 +255,16 @@ def _on_input(tap: Tap, block: nn.Module, args: Any, kwargs: Any) -> Any:
     if stream is None:
         return None
     return ((stream, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": stream})
+
+
+def _tokens_in(cache: Any) -> int | None:
+    """How many tokens a cache holds. None for a recurrent state that has some, since it does not count."""
+    if cache is None:
+        return 0
+    layers = getattr(cache, "layers", None)
+    if layers and not any(hasattr(layer, "get_seq_length") for layer in layers):
+        return None if cache.has_previous_state() else 0
+    return int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else None
 
 
 def _tokenizer_beside(name: str) -> Any:
