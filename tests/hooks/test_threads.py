@@ -21,7 +21,7 @@ def test_each_call_equals_its_solo_run(model, host):
     def recorded():
         with tml.hooked(model, joy.steer(-20, positions="last")), tml.record(model, 2) as seen:
             own_generate(runner, LONG, 3)
-        return seen.activations.tensor.tolist()
+        return seen.activations.tensor
 
     jobs = [
         lambda: tml.generate(model, TEXTS, max_new_tokens=3, hooks=[joy.steer(20, positions="generated")]),
@@ -33,8 +33,10 @@ def test_each_call_equals_its_solo_run(model, host):
     ]
     model.add_hook(tiny.direction(model, 0, seed=1).steer(12, positions="last"))
     before, found = own_logits(model, LONG), together(jobs, 2)
-    for job, results in zip(jobs, found, strict=True):
+    for job, results in zip(jobs[:-1], found, strict=False):
         assert results == [job()] * 2
+    # When another thread's generate ends, a bridge may compute its prompt again, which rounds differently.
+    assert_close(torch.stack(found[-1]), recorded().expand(2, -1, -1))
     assert torch.equal(own_logits(model, LONG), before)
 
 

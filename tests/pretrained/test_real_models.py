@@ -17,6 +17,9 @@ pytestmark = pytest.mark.pretrained
 # Under version 3 only the hosts that differ from version 4's.
 HOSTS = ["bridge", "hooked", "hooked-processed"] if tiny.LENS_3 else ["transformers", "nnsight", "bridge"]
 CASES = [(name, host) for name in MODELS for host in HOSTS if not ("SmolLM2" in name and "hooked" in host)]
+# For log-probabilities in float32, where hosts differ by about 0.0001. Pythia-70m's logits pass 1,000, and
+# one host's own results are 0.006 from those in float64, so two hosts may be twice that apart.
+TOLERANCE, PYTHIA_TOLERANCE = 1e-3, 0.02
 
 
 def load(name, host):
@@ -64,12 +67,13 @@ def test_the_one_line_steers_both_ways_and_agrees_across_hosts(name, host):
     plain, probe = reference(name)
     model, direction = tml.attach(load(name, host)), probe.direction("positive")
 
-    disagreement = (tiny.log_probs(model) - tiny.log_probs(plain)).abs().max().item()
-    assert disagreement < 0.02
+    unhooked, tolerance = tiny.log_probs(plain), PYTHIA_TOLERANCE if "pythia" in name else TOLERANCE
+    tiny.assert_close(tiny.log_probs(model), unhooked, tolerance)
     source = tml.capture(plain, tiny.TEXTS[::-1], direction.site)
     for hook in (direction.steer(alpha=4), direction.ablate(), direction.patch(source)):
         found, wanted = (tiny.log_probs(each, hooks=[hook]) for each in (model, plain))
-        tiny.assert_close(found, wanted, max(1e-3, 3 * disagreement))
+        tiny.assert_close(found, wanted, tolerance)
+        tiny.assert_differs(wanted, unhooked, 5 * tolerance)  # So a hook that did nothing would fail.
 
     unsteered = judged(model, name)
     model.add_hook(direction.steer(alpha=4))

@@ -71,7 +71,7 @@ def _without_installing() -> Iterator[None]:
                 raise PermissionError("load_model installs no packages.")
             return check_call(args, *more, **options)
 
-        subprocess.check_call = guarded  # type: ignore[assignment]
+        subprocess.check_call = guarded
         try:
             yield
         finally:

@@ -65,7 +65,7 @@ def following_new_threads() -> Iterator[None]:
         with REWIRING:
             start.followers.pop()
             if not start.followers and threading.Thread.start is start:
-                threading.Thread.start = start.__wrapped__  # type: ignore[method-assign]
+                threading.Thread.start = vars(start)["__wrapped__"]  # type: ignore[method-assign]
 
 
 def _noting_lineage(start: Callable[[threading.Thread], None]) -> Any:

@@ -41,8 +41,7 @@ _LAYER_NAMES = {
 }
 _ATTENTION_NORMS = ("input_layernorm", "ln_1", "self_attn_layer_norm", "norm")
 _MLP_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "final_layer_norm")
-_KV_CACHES = ("cache", "past_key_values")
-_RECURRENT_STATES = ("cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class HuggingFaceHost(Host):
@@ -64,7 +63,7 @@ class HuggingFaceHost(Host):
     @property
     def _cache_name(self) -> str | None:
         """The argument that carries what the model keeps between steps."""
-        return next((n for n in (*_KV_CACHES, *_RECURRENT_STATES) if n in self._trunk_parameters), None)
+        return next((n for n in _CACHE_NAMES if n in self._trunk_parameters), None)
 
     @property
     def can_pad_left(self) -> bool:
@@ -88,7 +87,7 @@ class HuggingFaceHost(Host):
         arguments: dict[Any, Any] = {"attention_mask": mask, "use_cache": cache is not None}
         if cache is not None:
             arguments[self._cache_name] = cache
-            if self._cache_name in _RECURRENT_STATES:  # Its mask covers only the new tokens.
+            if _is_recurrent(cache):  # Its mask covers only the new tokens.
                 arguments["attention_mask"] = mask[:, -ids.shape[1] :]
         if "position_ids" in self._trunk_parameters:  # Otherwise left padding shifts positions.
             arguments["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
@@ -116,7 +115,7 @@ class HuggingFaceHost(Host):
         given = dict(zip(self._trunk_parameters, args, strict=False)) | kwargs
         ids = given.get("input_ids")
         batch, length = (ids if ids is not None else given["inputs_embeds"]).shape[:2]
-        caches = (given.get(name) for name in (*_KV_CACHES, *_RECURRENT_STATES))
+        caches = (given.get(name) for name in _CACHE_NAMES)
         offset = _tokens_in(next((cache for cache in caches if cache is not None), None))
         self._begin((batch, length), offset, given.get("attention_mask"), ids)
 
@@ -257,12 +256,17 @@ def _on_input(tap: Tap, block: nn.Module, args: Any, kwargs: Any) -> Any:
     return ((stream, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": stream})
 
 
+def _is_recurrent(cache: Any) -> bool:
+    """Whether a cache of transformers holds only recurrent states, as Mamba's does."""
+    layers = getattr(cache, "layers", ())
+    return bool(layers) and not any(hasattr(layer, "keys") for layer in layers)
+
+
 def _tokens_in(cache: Any) -> int | None:
-    """How many tokens a cache holds. None for a recurrent state that has some, since it does not count."""
+    """How many tokens a cache holds. None for a recurrent state that has some, since not all of them count."""
     if cache is None:
         return 0
-    layers = getattr(cache, "layers", None)
-    if layers and not any(hasattr(layer, "get_seq_length") for layer in layers):
+    if _is_recurrent(cache):
         return None if cache.has_previous_state() else 0
     return int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else None
 
