@@ -26,11 +26,13 @@ def plain():
 
 @pytest.mark.parametrize(("host", "how"), WAYS)
 def test_a_hook_acts_on_compiled_code_and_removing_it_restores(host, how):
-    model, twin = compiled(small(host), how), small(host)
+    inner, twin = small(host), small(host)
+    tml.capture(inner, IDS, ["embed", 0])  # Measured already, so that adding a hook makes no pass.
+    model = compiled(inner, how)
     before = own_logits(model, IDS)
     for site, positions in ((0, "all"), ("embed", "last")):
         hook = tiny.direction(twin, site).steer(8, positions=positions)
-        with tml.attach(model).add_hook(hook), tml.hooked(twin, hook):
+        with model.add_hook(hook), tml.hooked(twin, hook):
             assert_close(own_logits(model, IDS), own_logits(twin, IDS))
             assert_differs(own_logits(model, IDS), before)
         assert_close(own_logits(model, IDS), before)

@@ -92,7 +92,7 @@ class _Record(CodeEdit):
         z = encoded.clone().requires_grad_()
         z.retain_grad()
         self.recording.add(z, chosen, grid)
-        vectors = self.source.decoder if codes is None else self.source.decoder[codes]
+        vectors = self.source.vectors if codes is None else self.source.vectors[codes]
         return (z - encoded) @ vectors * self.source.row_scales(rows.detach())
 
 

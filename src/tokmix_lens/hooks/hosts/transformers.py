@@ -263,7 +263,7 @@ def _is_recurrent(cache: Any) -> bool:
 
 
 def _tokens_in(cache: Any) -> int | None:
-    """How many tokens a cache holds. None for a recurrent state that has some, since not all of them count."""
+    """How many tokens a cache holds. None for a recurrent state that has some: not all of them count."""
     if cache is None:
         return 0
     if _is_recurrent(cache):
