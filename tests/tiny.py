@@ -238,6 +238,11 @@ def corpus(n=120):
     return [" ".join(sentences[i : i + 1 + i % 3]) for i in range(n)]
 
 
+def unseen(n=120):
+    """Texts that are not in `corpus()`, on which the dictionaries here are trained."""
+    return corpus(130 + n)[130:]
+
+
 def settings(**changes):
     """A ConCA small enough to train in a moment, with the default objective."""
     small = {"width": 128, "batch_size": 128, "steps": 20, "warmup": 5, "penalty_rows": 32}

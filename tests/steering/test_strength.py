@@ -17,6 +17,62 @@ def test_kl_is_the_plain_formula(model):
     assert tml.kl(model, [], tiny.TEXTS) == 0
 
 
+def plain_kl(model, ids, hooks, scored):
+    """The KL after each `scored` token of one row."""
+    ids = torch.tensor([ids])
+    clean = tiny.own_logits(model, ids)[0, scored].log_softmax(dim=1)
+    with tml.hooked(model, hooks):
+        moved = tiny.own_logits(model, ids)[0, scored].log_softmax(dim=1)
+    return (clean.exp() * (clean - moved)).sum(dim=1)
+
+
+def test_kl_is_over_the_tokens_that_a_hook_acts_on(model):
+    direction, rows = tiny.direction(model), [tml.tokenize(model, t).ids[0].tolist() for t in tiny.TEXTS]
+    for positions, same_tokens, scored in [
+        ("generated", direction.steer(6, include_first=False), slice(1, None)),
+        ("last", direction.steer(6, positions="last"), slice(-1, None)),
+        (0, direction.steer(6, positions=0), slice(1, None)),
+    ]:
+        wanted = torch.cat([plain_kl(model, row, same_tokens, scored) for row in rows]).mean().item()
+        found = tml.kl(model, direction.steer(6, positions=positions), tiny.TEXTS)
+        assert found == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("positions", ["all", "generated"])
+def test_a_chats_kl_is_on_its_reply(model, positions):
+    direction, found = tiny.direction(model), []
+    written = tml.generate(model, tiny.TEXTS, chat=True, max_new_tokens=24)
+    for text, reply in zip(tiny.TEXTS, written, strict=True):
+        prompt = tml.tokenize(model, text, chat=True).ids[0].tolist()
+        ids = prompt + tiny.tokenizer().encode(reply)
+        steered = torch.arange(len(ids)) >= (0 if positions == "all" else len(prompt) - 1)
+        hook = direction.steer(6, positions=steered)
+        found.append(plain_kl(model, ids, hook, slice(len(prompt) - 1, None)))
+    hook, wanted = direction.steer(6, positions=positions), torch.cat(found).mean().item()
+    assert tml.kl(model, hook, tiny.TEXTS, chat=True) == pytest.approx(wanted, rel=1e-3)
+    chats = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        for text, reply in zip(tiny.TEXTS, written, strict=True)
+    ]
+    assert tml.kl(model, hook, chats) == pytest.approx(wanted, rel=1e-3)
+    assert tml.kl(model, hook, tiny.TEXTS) != pytest.approx(wanted, rel=0.01)
+
+
+def test_a_cell_that_calibrates_and_adds_its_hook_can_be_run_again(model):
+    direction, alphas = tiny.direction(model), []
+    for _ in range(2):
+        alphas.append(tml.calibrate(model, direction, 0.05, texts=tiny.TEXTS, positions="generated"))
+        hook = direction.steer(alphas[-1], positions="generated")
+        model.add_hook(hook)
+        assert tml.kl(model, hook, tiny.TEXTS) == pytest.approx(0.05, rel=0.011)
+    assert alphas[0] == alphas[1]
+    assert len(tml.active_hooks(model)) == 1
+    other = tiny.direction(model, 0, seed=1).steer(20)
+    assert tml.calibrate(model, direction, 0.05, texts=tiny.TEXTS, hooks=[other]) != pytest.approx(
+        tml.calibrate(model, direction, 0.05, texts=tiny.TEXTS), rel=0.01
+    )
+
+
 @pytest.mark.parametrize(("budget", "sign"), [(0.001, 1), (0.1, -1)])
 def test_a_strength_meets_its_budget(plain, budget, sign):
     for directions in ([tiny.direction(plain)], [tiny.direction(plain, site) for site in (0, 1)]):

@@ -65,6 +65,40 @@ def test_a_planted_effect_is_found_and_a_random_direction_has_none(plain, exampl
     assert reverse.wrong_way[1] > 0.8
 
 
+def test_a_chat_is_calibrated_on_replies(plain):
+    direction, options = tiny.direction(plain), {"neutral": tiny.TEXTS, "max_new_tokens": 1, "samples": 1}
+    table = tml.evaluate_steering(
+        plain, direction, PROMPTS, count_the, kls=[0.05], signs=[1], instruction="Hi.", chat=True, **options
+    )
+    assert tml.kl(plain, direction.steer(table.alpha[1]), tiny.TEXTS, chat=True) == pytest.approx(
+        0.05, rel=0.011
+    )
+    assert table.kl.iloc[-1] > 0
+
+
+def test_an_instruction_is_scored_in_the_sign_that_it_asks_for(plain):
+    def prompted(instruction, signs):
+        options = {"alphas": [1], "n_random": 0, "neutral": tiny.TEXTS, "max_new_tokens": 4, "samples": 1}
+        table = tml.evaluate_steering(
+            plain,
+            tiny.direction(plain),
+            PROMPTS,
+            lambda texts: [sum(text.encode()) for text in texts],
+            instruction=instruction,
+            signs=signs,
+            **options,
+        )
+        return table[table.method == "prompt"].set_index("sign")
+
+    toward, away = prompted("Be dull.", [1]), prompted("Be dull.", [-1])
+    assert toward.effect[1] == away.effect[-1]
+    assert toward.wrong_way[1] + away.wrong_way[-1] == 1
+    both = prompted({1: "Be glad.", -1: "Be dull."}, [1, -1])
+    assert (both.index.tolist(), both.wrong_way[-1]) == ([1, -1], away.wrong_way[-1])
+    with pytest.raises(ValueError, match="some of the signs"):
+        prompted({-1: "Be dull."}, [1])
+
+
 @pytest.mark.parametrize(
     ("judge", "options", "message"),
     [

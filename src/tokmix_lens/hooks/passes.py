@@ -27,7 +27,7 @@ class Prompt:
     rows: Int[Tensor, "batch"] | None = None
     """When we split the user's texts into batches: which of them these are."""
     lengths: Int[Tensor, "n"] | None = None
-    """With `rows`: the length of every text in the call. One tensor is shared by all its batches."""
+    """With `rows`: the length of every prompt in the call. One tensor is shared by all its batches."""
     ended: dict[int, int] = field(default_factory=dict)
     """For rows that have stopped generating, the first column that holds filler."""
 
@@ -83,8 +83,8 @@ class Pass:
             )
         width = self.prompt.width
         position = (seen.cumsum(dim=1) - 1)[:, self.offset :]
-        prompt_length = seen[:, :width].sum(dim=1, keepdim=True) + max(0, width - end)
         if self.prompt.rows is None or self.prompt.lengths is None:
+            prompt_length = seen[:, :width].sum(dim=1, keepdim=True) + max(0, width - end)
             row, layout = torch.arange(batch, device=device), (batch, width)
             column = torch.arange(self.offset, end, device=device).expand(batch, -1)
         else:
@@ -92,6 +92,7 @@ class Pass:
                 self.prompt.rows.to(device),
                 (len(self.prompt.lengths), int(self.prompt.lengths.max())),
             )
+            prompt_length = self.prompt.lengths[self.prompt.rows, None].to(device)
             column = layout[1] - prompt_length + position
         real = seen[:, self.offset :]
         return Grid(real, position, prompt_length, row, column, layout, self.offset, self.prompt, self.doubt)

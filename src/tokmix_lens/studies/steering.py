@@ -11,15 +11,27 @@ from tqdm.auto import tqdm
 from tokmix_lens.core.checks import check_count, listing
 from tokmix_lens.core.statistics import grouped_ratio, share_interval
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import split_rows, units_of
+from tokmix_lens.data.same_text import exact_repeats
+from tokmix_lens.data.splits import partition
+from tokmix_lens.hooks.attach import hooked_for_call, host_of
 from tokmix_lens.hooks.capture import capture
+from tokmix_lens.hooks.decoding import decoded
 from tokmix_lens.hooks.prompts import Texts, as_list
 from tokmix_lens.hooks.run import generate
 from tokmix_lens.hooks.slots import attached_hooks_aside
-from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
+from tokmix_lens.hooks.windows import ids_as_read
+from tokmix_lens.mixture.baselines import (
+    DENSE_PROBE,
+    DIFFERENCE_IN_MEANS,
+    MIXTURE,
+    Labelled,
+    dense_probe,
+    difference_in_means,
+)
 from tokmix_lens.mixture.probe import contrasts
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.steering.strength import Meter, Steerable, as_directions, steering_hooks
+from tokmix_lens.steering.kl_meter import Meter, as_hooks
+from tokmix_lens.steering.strength import Steerable, as_directions, steering_hooks, strength_for
 
 Judge = Callable[[list[str]], Any]
 
@@ -44,7 +56,7 @@ def evaluate_steering(
     labels: Any = None,
     label: Any = None,
     groups: Any = None,
-    instruction: str | None = None,
+    instruction: str | Mapping[int, str] | None = None,
     kls: Sequence[float] | None = None,
     alphas: Sequence[float] | None = None,
     signs: Sequence[int] = (1, -1),
@@ -72,16 +84,18 @@ def evaluate_steering(
         label: The class to steer toward. By default the first direction's name.
         groups: As in `find_mixture`.
         instruction: A text to put before each prompt, as the baseline "prompt". The judge does not see it.
+            It asks for the concept, or for its opposite if `signs` is only -1. A dict has one for each sign.
         kls: Budgets in nats, to which each method's `alpha` is calibrated. By default 0.05, 0.2 and 0.8.
         alphas: In place of `kls`, positive strengths to use as they are.
         signs: 1 steers toward the concept, and -1 away.
         n_random: How many random directions to try.
         samples: Continuations of each prompt.
-        neutral: The texts for KL, as in `kl`.
+        neutral: The texts for KL, as in `kl`. With `chat=True` they are user turns, and KL is on the replies.
         judge_prompt: Show the judge each prompt with its continuation. The default, unless `chat=True`.
         seed: Fixes the draws and the random directions.
         progress: Show a bar.
-        **options: Passed to `generate`. The defaults here are `temperature=0.7` and `top_k=40`.
+        **options: Passed to `generate`. The defaults here are `temperature=0.7` and `top_k=40`. Attached
+            hooks are set aside, and those in `hooks=` act in every setting, the unsteered one too.
 
     Returns:
         For each `method`, `sign` and strength (`budget`, `alpha`, measured `kl`): the mean `score`; its
@@ -102,7 +116,9 @@ def evaluate_steering(
     if not all(isinstance(prompt, str) for prompt in starts):
         raise TypeError("prompts must be strings. For a chat model, pass chat=True.")
     starts = [prompt for prompt in starts for _ in range(check_count("samples", samples))]
-    methods = _methods(model, directions, texts, labels, label, groups, n_random, seed)
+    instructions, background = _instructions(instruction, signs), as_hooks(options.pop("hooks", ()))
+    with hooked_for_call(model, background):
+        methods = _methods(model, directions, texts, labels, label, groups, n_random, seed)
     options = (
         ({} if options.get("temperature") == 0 else {"temperature": 0.7, "top_k": 40})
         | options
@@ -111,12 +127,16 @@ def evaluate_steering(
     shown = not options.get("chat") if judge_prompt is None else judge_prompt
 
     def judged(hooks: Any = (), before: str = "") -> np.ndarray:
-        endings = generate(model, [before + prompt for prompt in starts], hooks=hooks, **options)
+        endings = generate(
+            model, [before + prompt for prompt in starts], hooks=[*background, *hooks], **options
+        )
         return _scores(
             judge, [prompt * shown + ending for prompt, ending in zip(starts, endings, strict=True)]
         )
 
-    meter, settings = Meter(model, neutral), [_Setting("unsteered", 0, np.nan, 0.0, 0.0, judged())]
+    reading = {name: options[name] for name in ("chat", "bos") if name in options}
+    meter = Meter(model, neutral, hooks=background, **reading)
+    settings = [_Setting("unsteered", 0, np.nan, 0.0, 0.0, judged())]
     grid = [
         (name, sign, size)
         for name in methods
@@ -126,29 +146,36 @@ def evaluate_steering(
     for name, sign, size in tqdm(
         grid, desc="steer", unit="setting", delay=1, leave=False, disable=not progress
     ):
-        alpha = meter.calibrate(methods[name], size, sign) if alphas is None else sign * size
-        scores = judged(steering_hooks(methods[name], alpha))
+        if alphas is None:
+            budget, (alpha, cost) = size, strength_for(meter, methods[name], size, sign)
+        else:
+            budget, alpha, cost = np.nan, sign * size, meter.kl(steering_hooks(methods[name], sign * size))
         settings.append(
-            _Setting(
-                name,
-                sign,
-                size if alphas is None else np.nan,
-                alpha,
-                meter.steered(methods[name], alpha),
-                scores,
-            )
+            _Setting(name, sign, budget, alpha, cost, judged(steering_hooks(methods[name], alpha)))
         )
-    if instruction:
-        before = instruction if instruction[-1].isspace() else f"{instruction}\n"
-        settings.append(_Setting("prompt", 1, np.nan, np.nan, meter.kl(prefix=before), judged(before=before)))
-    return _table(settings, units_of(starts, None), alphas is None)
+    for sign, before in instructions.items():
+        settings.append(
+            _Setting("prompt", sign, np.nan, np.nan, meter.kl(prefix=before), judged(before=before))
+        )
+    return _table(settings, exact_repeats(starts), alphas is None)
+
+
+def _instructions(given: str | Mapping[int, str] | None, signs: Sequence[int]) -> dict[int, str]:
+    """The text that goes before each prompt, by the sign that it asks for."""
+    by_sign: Any = given if isinstance(given, Mapping) else {max(signs): given} if given else {}
+    if not set(by_sign) <= set(signs) or not all(isinstance(text, str) and text for text in by_sign.values()):
+        raise ValueError(
+            f"instruction must be a text, or a dict with a text for some of the signs {list(signs)}, but is "
+            f"{given!r:.80}."
+        )
+    return {sign: text if text[-1].isspace() else f"{text}\n" for sign, text in by_sign.items()}
 
 
 def _methods(
     model: Any, given: Any, texts: Texts, labels: Any, label: Any, groups: Any, n_random: int, seed: int
 ) -> dict[str, list[Direction]]:
     if not isinstance(given, Mapping):
-        given = {"direction" if as_directions(given)[0].tokens is None else "token mixture": given}
+        given = {"direction" if as_directions(given)[0].tokens is None else MIXTURE: given}
     methods = {name: as_directions(each) for name, each in given.items()}
     if not methods or (texts is None) != (labels is None):
         raise ValueError("Wanted at least one direction, and texts= and labels= together or not at all.")
@@ -178,17 +205,20 @@ def _fitted(
             f"The baselines need the class to steer toward. Pass label=, one of {listing(names)}."
         )
     reading = like[0].origin.tokenisation if like[0].origin else {}
-    reading = {name: reading[name] for name in ("pool", "chat", "bos", "max_length") if name in reading}
-    acts = capture(
-        model,
-        items,
-        [each.site for each in like],
-        progress=False,
-        **({} if reading.get("pool") == "tokens" else reading),
+    reading = {
+        name: reading[name] for name in ("pool", "chat", "bos", "max_length", "pack") if name in reading
+    }
+    reading = {} if reading.get("pool") == "tokens" else reading
+    acts, host = (
+        capture(model, items, [each.site for each in like], progress=False, **reading),
+        host_of(model),
     )
-    tuning, y = split_rows(items, classes, codes, groups, seed) == "validation", torch.tensor(codes)
+    parts = partition(
+        decoded(host, items), classes, codes, groups, seed, ids_as_read(host, items, **reading)
+    ).parts
+    tuning, y = parts == "validation", torch.tensor(codes)
     contrast = contrasts(len(names))[names.index(wanted)]
-    fitted: dict[str, list[Direction]] = {"difference in means": [], "dense probe": []}
+    fitted: dict[str, list[Direction]] = {DIFFERENCE_IN_MEANS: [], DENSE_PROBE: []}
     for own in (acts[each.site] for each in like):
         x = own.origin.as_seen(own.tensor)
         probe = dense_probe(Labelled(x[~tuning], y[~tuning]), Labelled(x[tuning], y[tuning]))

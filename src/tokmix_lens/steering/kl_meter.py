@@ -1,0 +1,166 @@
+"""The KL that hooks cost, over the tokens that they act on, in the form in which the model is used."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from tokmix_lens.hooks.attach import hooked_for_call, host_of
+from tokmix_lens.hooks.batches import apply_head, batches, head_inputs
+from tokmix_lens.hooks.chats import content_of
+from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.hooks.passes import Pass
+from tokmix_lens.hooks.prompts import Texts, checked_items, encode
+from tokmix_lens.hooks.run import generate
+
+_LOGITS_AT_ONCE = 2**24
+_MOST_KEPT = 2**27
+_REPLY_TOKENS = 24
+
+
+class _Text(NamedTuple):
+    ids: list[int]
+    n_scored: int
+    """Predictions count after so many tokens at its end: all but the first, or those that write the reply."""
+
+
+class Meter:
+    """The mean KL from the model's next-token predictions to the hooked model's.
+
+    A plain text is scored after every token but its first. A chat is scored on its last reply, which the
+    model writes, greedily, if there is none. `hooks` act on both sides.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        texts: Texts = None,
+        *,
+        chat: bool = False,
+        bos: bool = True,
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        self._model, self._host, self._chat, self._bos = model, host_of(model), chat, bos
+        self._hooks = as_hooks(hooks)
+        if texts is None:
+            texts = files("tokmix_lens.data").joinpath("neutral.txt").read_text(encoding="utf-8").splitlines()
+        self._items = checked_items(self._host, texts)
+        self._replies: list[list[int]] | None = None
+        if encode(self._host, self._items, chat=chat, bos=bos, max_length=None).settings.get("chat"):
+            self._items, self._replies = self._prompts_and_replies()
+        self._texts = self._tokenised("")
+        if not any(text.n_scored for text in self._texts):
+            raise ValueError(
+                "The neutral texts have one token each, and KL leaves out the first. Use longer ones."
+            )
+        self._size = max(1, _LOGITS_AT_ONCE // self._host.n_vocab)
+        self._clean: dict[bool, tuple[Tensor, Tensor | None]] = {}
+
+    def kl(self, hooks: Hook | Sequence[Hook] = (), prefix: str = "") -> float:
+        """In nats. `prefix` is a text that goes before each neutral one."""
+        hooks = as_hooks(hooks)
+        generating = any(hook.positions.name == "generated" for hook in (*self._hooks, *hooks))
+        clean, kept = self._unhooked(generating)
+        moved, touched = self._head_inputs(
+            self._tokenised(prefix) if prefix else self._texts, hooks, generating
+        )
+        # Hooks that touch no scored token, as on a chat's prompt, show in those that follow.
+        counted = touched.nonzero()[:, 0] if touched.any() else torch.arange(len(moved))
+        total = 0.0
+        for part in counted.split(self._size):
+            wanted = self._log_probs(clean[part]) if kept is None else kept[part]
+            total += self._log_probs(moved[part]).neg_().add_(wanted).mul_(wanted.exp()).sum().item()
+        return total / len(counted)
+
+    def _prompts_and_replies(self) -> tuple[list[Any], list[list[int]]]:
+        prompts, replies = list(self._items), {}
+        for i, item in enumerate(self._items):
+            if not isinstance(item, str) and len(item) > 1 and item[-1]["role"] == "assistant":
+                prompts[i], replies[i] = item[:-1], content_of(item[-1])
+        if open_ended := [i for i in range(len(prompts)) if i not in replies]:
+            options: dict[str, Any] = {"chat": self._chat, "bos": self._bos, "hooks": self._hooks}
+            asked = [prompts[i] for i in open_ended]
+            written = generate(self._model, asked, max_new_tokens=_REPLY_TOKENS, **options)
+            replies |= dict(zip(open_ended, written, strict=True))
+        return prompts, [self._ids(replies[i]) for i in range(len(prompts))]
+
+    def _tokenised(self, prefix: str) -> list[_Text]:
+        limit = self._host.n_ctx
+        if self._replies is None:
+            rows = encode(self._host, self._items, chat=False, bos=self._bos, max_length=None).rows
+            before = self._ids(prefix) if prefix else []
+            return [_Text(row[: self._bos] + before + row[self._bos :], len(row) - 1) for row in rows]
+        asked = [_prefixed(item, prefix) for item in self._items]
+        replies = [reply[: limit and limit // 2] for reply in self._replies]
+        room = limit and limit - max(map(len, replies))
+        rows = encode(self._host, asked, chat=self._chat, bos=self._bos, max_length=room).rows
+        return [_Text(row + reply, len(reply) + 1) for row, reply in zip(rows, replies, strict=True)]
+
+    def _ids(self, text: str) -> list[int]:
+        return self._host.tokenizer(text, add_special_tokens=False)["input_ids"]
+
+    def _prompt_length(self, text: _Text, generating: bool) -> int:
+        """A plain text is all prompt, unless a hook waits for generation: then only its opening word is."""
+        plain = self._replies is None
+        return (
+            len(text.ids)
+            if plain and not generating
+            else min(len(text.ids), len(text.ids) - text.n_scored + 1)
+        )
+
+    def _unhooked(self, generating: bool) -> tuple[Tensor, Tensor | None]:
+        """The head's inputs without the measured hooks and, if they fit in memory, the log-probabilities."""
+        generating = generating and bool(self._hooks)  # Only hooks can tell a prompt from the rest.
+        if generating not in self._clean:
+            clean = self._head_inputs(self._texts, [], generating)[0]
+            fits = len(clean) * self._host.n_vocab <= _MOST_KEPT
+            kept = torch.cat([self._log_probs(part) for part in clean.split(self._size)]) if fits else None
+            self._clean[generating] = clean, kept
+        return self._clean[generating]
+
+    @torch.no_grad()
+    def _head_inputs(
+        self, texts: list[_Text], hooks: list[Hook], generating: bool
+    ) -> tuple[Float[Tensor, "n d_head"], Bool[Tensor, "n"]]:
+        """At every scored token, and whether one of `hooks` acts there."""
+        lengths = torch.tensor([self._prompt_length(text, generating) for text in texts])
+        inputs, touched = {}, {}
+        with hooked_for_call(self._model, self._hooks, hooks), self._host.evaluating():
+            for tokens, prompt in batches(self._host, [text.ids for text in texts], "right", None):
+                assert prompt.rows is not None
+                prompt = replace(prompt, lengths=lengths)
+                grid = Pass(prompt, 0, (len(tokens.ids), prompt.width), tokens.mask).grid(tokens.ids.device)
+                chosen = torch.zeros_like(grid.real)
+                for hook in hooks:
+                    chosen |= hook.positions.select(grid)
+                streams = head_inputs(self._host, tokens, prompt)
+                for row, stream, own in zip(prompt.rows.tolist(), streams, chosen, strict=True):
+                    scored = slice(len(texts[row].ids) - texts[row].n_scored, len(texts[row].ids))
+                    inputs[row], touched[row] = stream[scored], own[scored]
+        order = range(len(texts))
+        return torch.cat([inputs[row] for row in order]), torch.cat([touched[row] for row in order])
+
+    @torch.no_grad()
+    def _log_probs(self, rows: Float[Tensor, "n d_head"]) -> Float[Tensor, "n vocab"]:
+        with self._host.evaluating():
+            return apply_head(self._host, rows).log_softmax(dim=1)
+
+
+def as_hooks(given: Any) -> list[Hook]:
+    """One hook, or a list of hooks and of such lists, as a flat list."""
+    if isinstance(given, list | tuple):
+        return [hook for each in given for hook in as_hooks(each)]
+    if not isinstance(given, Hook | None):
+        raise TypeError(f"Wanted a Hook, such as direction.steer(alpha=4), but got a {type(given).__name__}.")
+    return [] if given is None else [given]
+
+
+def _prefixed(item: str | Sequence[Mapping[str, Any]], prefix: str) -> Any:
+    """With `prefix` at the start of the user's last turn."""
+    if isinstance(item, str):
+        return prefix + item
+    return [*item[:-1], {**item[-1], "content": prefix + content_of(item[-1])}]
