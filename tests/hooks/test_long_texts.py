@@ -71,6 +71,8 @@ def test_a_long_texts_own_activations_patch_it_to_no_effect(plain):
     joy = tiny.direction(plain)
     for source in (tml.capture(plain, TEXTS, 1), tml.capture(plain, TEXTS, 1, pool="tokens", pack="end")):
         assert_close(tml.logits(plain, TEXTS, hooks=[joy.patch(source)]), tml.logits(plain, TEXTS))
+    with pytest.raises(ValueError, match="split into windows of 16 tokens"):
+        joy.patch(tml.capture(plain, TEXTS, 1, pool="tokens", max_length=16))
 
 
 @pytest.mark.filterwarnings("error")

@@ -104,7 +104,15 @@ def test_a_block_of_the_main_thread_holds_for_an_older_pool(plain):
     assert torch.equal(found, log_probs(plain, hooks=[hook]))
 
 
-@pytest.mark.parametrize("call", [lambda model, hook: tml.kl(model, [hook], TEXTS)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, hook: tml.kl(model, [hook], TEXTS),
+        lambda model, hook: tml.logits(model, TEXTS, hooks=[hook]),
+        lambda model, hook: tml.generate(model, TEXTS, max_new_tokens=2, hooks=[hook]),
+        lambda model, hook: tml.capture(model, TEXTS, 1, hooks=[hook]),
+    ],
+)
 def test_hooks_given_to_a_call_reach_no_other_thread(plain, call):
     hook, wanted, found = tiny.direction(plain).steer(8), own_logits(plain, SHORT), []
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokmix_lens.evals.intervals import scores, summarised
 from tokmix_lens.evals.sharing import shared_reading
-from tokmix_lens.hooks.attach import hooked, host_of
+from tokmix_lens.hooks.attach import hooked_for_call, host_of
 from tokmix_lens.hooks.batches import Tokens, apply_head, batches, head_inputs
 from tokmix_lens.hooks.hook import Edit, Hook, Stream
 from tokmix_lens.hooks.hosts.base import Host
@@ -113,7 +113,7 @@ def fidelity(
 
 
 def _head_inputs(model: Any, host: Host, tokens: Tokens, hooks: list[Hook]) -> Stream:
-    with hooked(model, hooks):
+    with hooked_for_call(model, hooks):
         return head_inputs(host, tokens, Prompt(tokens.ids.shape[1]))
 
 

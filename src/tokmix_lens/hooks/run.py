@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.flags import check_flags
-from tokmix_lens.hooks.attach import hooked, host_of
+from tokmix_lens.hooks.attach import hooked_for_call, host_of
 from tokmix_lens.hooks.batches import Tokens, batches, last_logits
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.hosts.base import Host
@@ -39,7 +39,7 @@ def logits(
     host = host_of(model)
     rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length).rows
     result = None
-    with hooked(model, hooks), torch.set_grad_enabled(grad), host.evaluating():
+    with hooked_for_call(model, hooks), torch.set_grad_enabled(grad), host.evaluating():
         # A pad on the left attends to nothing, which gives NaN gradients on some hosts.
         for tokens, prompt in batches(host, rows, "right", batch_tokens):
             part = last_logits(host, tokens, prompt)
@@ -97,7 +97,7 @@ def generate(
     draws = torch.rand(len(rows), steps, generator=torch.Generator().manual_seed(seed))
     rows, draws = rows * check_count("copies", copies), draws.repeat(copies, 1)
     results = [""] * len(rows)
-    with hooked(model, hooks), torch.no_grad(), host.evaluating():
+    with hooked_for_call(model, hooks), torch.no_grad(), host.evaluating():
         for tokens, prompt in batches(host, rows, "left", batch_tokens, extra=steps):
             assert prompt.rows is not None
             new = _continue(host, tokens, prompt, sampler, draws[prompt.rows], use_cache)

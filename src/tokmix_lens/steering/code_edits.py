@@ -38,9 +38,6 @@ class CodeEdit(Edit):
         """What to add to the rows of the `chosen` entries."""
         raise NotImplementedError
 
-    def repeats(self, other: Edit) -> bool:
-        return _repeats(self, other)
-
     def check_target(self, target: Origin) -> None:
         self.source.check_origin(target)
 
@@ -105,18 +102,5 @@ class SteerCodes(Steer):
     def check_target(self, target: Origin) -> None:
         self.source.check_origin(target)
 
-    def repeats(self, other: Edit) -> bool:
-        return _repeats(self, other)
-
     def __repr__(self) -> str:
         return super().__repr__().replace("(", f"({listing(self.codes)}, ", 1)
-
-
-def _repeats(edit: Edit, other: Edit) -> bool:
-    if (type(other), other.verb, {*other.codes}) != (
-        type(edit),
-        edit.verb,
-        {*edit.codes},
-    ) or other.source is edit.source:
-        return False
-    return torch.equal(edit.source.decoder.cpu(), other.source.decoder.cpu())
