@@ -1,5 +1,6 @@
 """What speed.py times. Each group yields its cases one at a time, and each is run before the next is made."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -239,7 +240,7 @@ def dictionaries():
         yield Case(
             "`compare`, with 5 controls",
             f"{n:,} tokens",
-            partial(tml.compare, {"conca": kept[0]}, model, documents(200), max_tokens=n, **QUIET),
+            partial(tml.compare, {"conca": kept[0]}, model, documents(3000)[-200:], max_tokens=n, **QUIET),
         )
     yield Case(
         "`save_browser`",
@@ -284,6 +285,7 @@ def commands():
     )
     for n in (100, 1000):
         read("truthfulness")[:n].to_csv(FOLDER / f"{n}.csv", index=False)
+    (FOLDER / "unseen.jsonl").write_text("\n".join(map(json.dumps, documents(3000)[-200:])))
     for words, size in (
         ("--help", ""),
         ("demo", ""),
@@ -293,7 +295,7 @@ def commands():
         ("export probe/truthful --out t.gguf --overwrite", ""),
         (f"capture {corpus()} --site 7 --max-tokens 10000 --max-length 128 --out acts", "10,000 tokens"),
         ("train acts --width 1024 --steps 100 --batch-size 1024 --out conca", "100 steps"),
-        (f"compare conca --texts {corpus()} --max-tokens 2000 --out compared", "2,000 tokens"),
+        ("compare conca --texts unseen.jsonl --max-tokens 2000 --out compared", "2,000 tokens"),
         ("browse conca --texts acts", "1,024 codes"),
     ):
         yield Case(

@@ -55,7 +55,7 @@ def tables():
         ),
         "patching": tml.activation_patching(model, "a <b> c", "x <b> c", (5, 6)),
         "comparison": tml.compare(
-            {HOSTILE: conca}, model, tiny.corpus(9), only=["reconstruction", "sparse_probing"]
+            {HOSTILE: conca}, model, tiny.unseen(9), only=["reconstruction", "sparse_probing"]
         ),
         "tsne": pd.DataFrame({"x": [0.5, 1], "y": [2.0, 3], "label": [True, False]}),
         "diversity": tml.evals.diversity(tml.unembedding(model, basis="raw")),

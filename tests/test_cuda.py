@@ -76,14 +76,14 @@ def test_compare_with_an_sae_trained_there(plain, examples):
     model, rows = tiny.build("bridge", device="cuda"), tiny.token_rows()
     named = {"conca": tiny.conca(), "sae": tml.train_sae(rows, width=128, steps=30, batch_size=128, k=8)}
     options = {"pairs": tml.read_pairs()[:200], "tasks": {"a": examples, "b": (examples[:99], examples[99:])}}
-    found = tml.compare({name: d.cuda() for name, d in named.items()}, model, tiny.corpus(20), **options)
+    found = tml.compare({name: d.cuda() for name, d in named.items()}, model, tiny.unseen(20), **options)
     assert (
         not named["sae"]
         .encode(tml.capture(model, TEXTS, 1, hooks=[named["sae"].ablate(range(9))]))[:, :9]
         .any()
     )
     assert tml.evals.align(*named.values(), rows).correlation.abs().mean() > 0.2
-    wanted = tml.compare({name: d.cpu() for name, d in named.items()}, plain, tiny.corpus(20), **options)
+    wanted = tml.compare({name: d.cpu() for name, d in named.items()}, plain, tiny.unseen(20), **options)
     assert found.value.tolist() == pytest.approx(wanted.value.tolist(), abs=0.02)
 
 

@@ -108,7 +108,7 @@ def test_capture_streams_a_data_set(capsys, tmp_path):
 
 def test_compare_reads_both_kinds_of_folder(capsys, tmp_path, plain, examples):
     corpus, out, task = tmp_path / "corpus.txt", tmp_path / "table.csv", tmp_path / "task.csv"
-    corpus.write_text("\n".join(tiny.corpus(9)))
+    corpus.write_text("\n".join(tiny.unseen(9)))
     examples.to_csv(task)
     conca, sae = tiny.conca(), lens_saes.sae()
     conca.save(tmp_path / "=conca")

@@ -10,7 +10,7 @@ from tokmix_lens.evals.intervals import scores
 from tokmix_lens.studies import compare
 from tokmix_lens.studies.verdicts import judged
 
-TEXTS, PAIRS = tiny.corpus(20), tml.read_pairs().groupby("concept").head(8)[:40]
+TEXTS, PAIRS = tiny.unseen(20), tml.read_pairs().groupby("concept").head(8)[:40]
 
 
 def test_compare_gives_each_evaluations_own_figures_beside_controls_of_equal_width(plain, examples):
@@ -120,7 +120,7 @@ def test_every_figure_with_a_verdict_is_at_chance_on_shuffled_words_and_labels(p
 
 @pytest.mark.parametrize("evaluation", ["reconstruction", "sparse_probing"])
 def test_controls_are_not_fitted_on_the_rows_that_score_them(plain, examples, monkeypatch, evaluation):
-    conca, texts, made, scored = tiny.conca(), examples.text[:40].tolist(), {}, []
+    conca, texts, made, scored = tiny.conca(), examples.text[130:170].tolist(), {}, []
     tested = tml.evals.capture_tasks(plain, like=conca)[0].test_texts
     controls, in_order = compare.controls, compare._in_order
 

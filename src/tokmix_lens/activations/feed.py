@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,8 @@ from tokmix_lens.activations.live import Live
 from tokmix_lens.activations.outsized import shortened, usual_norm, without_outsized
 from tokmix_lens.activations.rows import Activations, Numbers, read_rows
 from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, pile_rows, serve
+from tokmix_lens.activations.text_hashes import sums_by_text, text_hashes
+from tokmix_lens.activations.trail import END, Mark, Trail, mark_of_key, mark_of_rows
 from tokmix_lens.core.checks import check_finite
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.ranks import ALONE, Ranks
@@ -38,6 +40,8 @@ class Feed:
     """Some of the training rows, for statistics."""
     piles: Callable[[int], Iterator[Pile]]
     """For a seed, epoch after epoch. It ends only if the data can't be read again."""
+    trail: Trail
+    """What has been read."""
 
     def batches(self, batch_size: int, seed: int, done: int, device: torch.device) -> Iterator[Rows]:
         """Full batches, from the one after the first `done`."""
@@ -102,8 +106,7 @@ def feed_of(
             table.move_if_small(device)
         return table.feed(memory)
     if isinstance(data, Live):
-        parts = lambda: ((part.size, partial(part.run, ranks)) for part in data.pending())  # noqa: E731
-        return _sequential(parts, data.repeatable, held_out)
+        return _sequential(partial(_computed, data, ranks), data.repeatable, held_out, data.digest())
     if isinstance(data, Iterable) and not isinstance(data, str | dict) and not hasattr(data, "columns"):
         return _sequential(lambda: _gathered(data, memory), not isinstance(data, Iterator), held_out)
     raise TypeError(
@@ -116,7 +119,7 @@ class _Table:
     """Rows that can be read in any order, less those held out."""
 
     def __init__(self, data: Activations | Tensor | np.ndarray, held_out: Any) -> None:
-        self.origin = data.origin if isinstance(data, Activations) else None
+        self._given, self.origin = data, data.origin if isinstance(data, Activations) else None
         self.data = data if isinstance(data, Activations) else _flat(data, None, None)
         self.width = self.data.shape[1]
         if len(self.data) < _FEWEST_ROWS:
@@ -151,7 +154,9 @@ class _Table:
                 for numbers in one_epoch(self.size, self.width, memory, seed, epoch):
                     yield Pile(len(numbers), partial(self.read, numbers))
 
-        return Feed(self.origin, self.held_out, self.sample(), piles)
+        trail = Trail()
+        trail.texts += self._given.text_sums() if isinstance(self._given, Activations) else ()
+        return Feed(self.origin, self.held_out, self.sample(), piles, trail)
 
     def _take(self, numbers: Numbers) -> Rows:
         return self.data.take(numbers) if isinstance(self.data, Activations) else self.data[numbers]
@@ -173,48 +178,79 @@ def held_out_rows(data: Activations | Tensor) -> Numbers:
     return np.sort(random.choice(len(data), quota, replace=False))
 
 
-_Parts = Iterator[tuple[int, Callable[[], Any]]]
+class _Part(NamedTuple):
+    """A piece of data that comes in one order. Only `run` may cost a pass of the model."""
+
+    size: int
+    run: Callable[[], Any]
+    mark: Mark
+    texts: Callable[[], pd.Series | None]
 
 
-def _sequential(parts: Callable[[], _Parts], repeatable: bool, held_out: Any) -> Feed:
+_Parts = Iterator[_Part]
+
+
+def _sequential(
+    parts: Callable[[], _Parts], repeatable: bool, held_out: Any, digest: str | None = None
+) -> Feed:
     """Data that comes in one order. The first part gives the held-out rows and the sample."""
-    first_pass = parts()
+    trail = Trail()
+    trail.add(END if digest is None else mark_of_key(digest))
+
+    def noted() -> _Parts:
+        for part in parts():
+            trail.add(part.mark, part.texts())
+            yield part
+        if repeatable or trail.expects_more:
+            trail.add(END)
+
+    first_pass = noted()
     first = next(first_pass, None)
     if first is None:
         raise ValueError(
             "The training data gave no rows. If it is a generator that was used up, make it again."
         )
-    table = _Table(first[1](), held_out)
+    table = _Table(first.run(), held_out)
 
     def piles(seed: int) -> Iterator[Pile]:
         later_passes = (itertools.islice(parts(), 1, None) for _ in itertools.count())
         for rest in itertools.chain([first_pass], later_passes if repeatable else ()):
             yield Pile(table.size, partial(table.read, np.arange(table.size)))
-            for size, run in rest:
-                yield Pile(size, lambda run=run: (_flat(run(), table.origin, table.width),))  # type: ignore[misc]
+            for part in rest:
+                yield Pile(part.size, lambda run=part.run: (_flat(run(), table.origin, table.width),))  # type: ignore[misc]
 
-    return Feed(table.origin, table.held_out, table.sample(), piles)
+    return Feed(table.origin, table.held_out, table.sample(), piles, trail)
+
+
+def _computed(live: Live, ranks: Ranks) -> _Parts:
+    """A stream's parts, which are known by their tokens."""
+    for part in live.pending():
+        texts = partial(lambda rows: sums_by_text(rows()), part.rows)
+        yield _Part(part.size, partial(part.run, ranks), mark_of_key(part.key), texts)
 
 
 def _gathered(batches: Iterable[Any], memory: int) -> _Parts:
     """The user's own batches, joined into piles."""
     held: list[Rows] = []
+    texts: list[pd.Series] = []
     origin, width = None, None
 
-    def pile() -> tuple[int, Callable[[], Any]]:
-        rows = torch.cat(held)
+    def pile() -> _Part:
+        rows, mine = torch.cat(held), pd.concat(texts) if texts else None
         held.clear()
-        if origin is None:
-            return len(rows), lambda: rows
-        return len(rows), lambda: Activations(
-            rows, origin, "tokens", pd.DataFrame({"text": range(len(rows))})
-        )
+        texts.clear()
+        index = pd.DataFrame({"text": range(len(rows))})
+        given = rows if origin is None else Activations(rows, origin, "tokens", index)
+        return _Part(len(rows), lambda: given, mark_of_rows(rows), lambda: mine)
 
-    size = 0
+    size = n_texts = 0
     for batch in batches:
         if width is None and isinstance(batch, Activations):
             origin = batch.origin
         held.append(_flat(batch, origin, width).to("cpu", copy=True))  # The user may reuse a buffer.
+        if isinstance(batch, Activations):  # Each batch numbers its texts anew.
+            hashes = text_hashes(batch.text_sums())
+            texts.append(pd.Series(hashes, range(n_texts, n_texts := n_texts + len(hashes))))
         width, size = held[-1].shape[1], size + len(held[-1])
         if size >= pile_rows(width, memory):
             size = 0

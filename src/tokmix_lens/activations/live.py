@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pandas as pd
+
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.ranks import ALONE, Ranks
@@ -16,6 +18,8 @@ class Pending(NamedTuple):
     run: Callable[[Ranks], Activations]
     key: str
     """A hash of their tokens, which tells these rows from others without running the model."""
+    rows: Callable[[], pd.DataFrame]
+    """What each row is, as in `Activations.rows`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,6 +30,8 @@ class Live:
     pending: Callable[[], Iterator[Pending]]
     repeatable: bool
     """Whether the corpus can be read more than once."""
+    digest: Callable[[], str | None]
+    """A hash of the corpus, if it is a file or a list."""
 
     def parts(self) -> Iterator[Activations]:
         """All rows in order, in pieces that each fit in memory."""

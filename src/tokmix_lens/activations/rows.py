@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, serve
+from tokmix_lens.activations.text_hashes import sums_by_text
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
@@ -110,6 +111,11 @@ class Activations:
         """Where each text's rows end once they are grouped by text, and the order that groups them."""
         text = self.rows["text"].factorize()[0]
         return np.bincount(text).cumsum(), np.argsort(text, kind="stable")
+
+    def text_sums(self) -> Iterator[pd.Series]:
+        """Each text's hash, in parts. No activation is read."""
+        for start in range(0, len(self), 2**22):
+            yield sums_by_text(self._describe(np.arange(start, min(start + 2**22, len(self)))))
 
     def _describe(self, numbers: Numbers) -> pd.DataFrame:
         return self._rows.iloc[numbers].reset_index(drop=True)

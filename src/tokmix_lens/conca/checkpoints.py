@@ -31,7 +31,8 @@ def snapshot(run: Run, feed: Feed) -> ConCA:
     """The run as a dictionary that works, and that `resume` can go on from."""
     conca = run.dictionary()
     conca.measure_levels(feed.sample)
-    conca.resumable = run.state() | {"data": mark_of(feed)}
+    conca.trained_on = feed.trail.hashes()
+    conca.resumable = run.state() | {"data": mark_of(feed), "trail": feed.trail.stacked()}
     return conca
 
 
@@ -50,6 +51,13 @@ def resume(run: Run, feed: Feed, earlier: ConCA, where: str, remedy: str) -> Non
     hashes = {origin and origin.data.get("sha256") for origin in (earlier.origin, feed.origin)}
     if len(hashes) > 1 or not same_data(feed, earlier.resumable["data"]):
         raise ValueError(f"{where} was trained on other data. {remedy}")
+    limits = [origin.data if origin else {} for origin in (earlier.origin, feed.origin)]
+    if "max_tokens" in limits[0] and (was_most := limits[0]["max_tokens"]) != limits[1].get("max_tokens"):
+        raise ValueError(
+            f"{where} was trained with max_tokens={was_most}, not {limits[1].get('max_tokens')}. {remedy}"
+        )
+    if "trail" in earlier.resumable:
+        feed.trail.expect(earlier.resumable["trail"], f"{where} was trained on other data. {remedy}")
     if earlier.step > run.config.steps:
         raise ValueError(
             f"{where} has had {earlier.step} steps, which is more than steps={run.config.steps}. {remedy}"

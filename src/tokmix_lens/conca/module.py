@@ -138,7 +138,7 @@ class ConCA(DenseDictionary):
             "resumable": self.resumable is not None,
             "history": self.history.to_dict("list"),
         }
-        tensors = self.state_dict() | {f"run.{name}": t for name, t in (self.resumable or {}).items()}
+        tensors = self.tensors_to_save() | {f"run.{name}": t for name, t in (self.resumable or {}).items()}
         return saving.Saved(KIND, fields, tensors)
 
     @classmethod
@@ -153,6 +153,7 @@ class ConCA(DenseDictionary):
         origin = fields["origin"] and Origin.from_json(fields["origin"])
         conca = cls(config, tensors, origin, fields["site"], fields["step"])
         conca.history = pd.DataFrame(fields["history"])
+        conca.trained_on = tensors["trained_on"].numpy() if "trained_on" in tensors else None
         conca.resumable = {
             n.removeprefix("run."): t for n, t in tensors.items() if n.startswith("run.")
         } or None

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +118,10 @@ class _Job:
         elif earlier is not None:
             checkpoints.resume(run, self.feed, earlier, "The dictionary to resume", "Start a new run.")
         self._check_ranks_agree()
+        self._batches = self.feed.batches(run.config.batch_size, run.config.seed, run.step, run.device)
         if earlier is not None:
+            if self.feed.trail.expects_more:  # Finding the next batch passes what was read, and checks it.
+                self._batches = chain(list(islice(self._batches, 1)), self._batches)
             self.history = earlier.history.to_dict("records")
             self._started -= self.history[-1]["seconds"]
         else:
@@ -164,8 +168,7 @@ class _Job:
 
     def _loop(self, eval_every: int, checkpoint_every: int | None, bar: Any) -> None:
         run, config = self.run, self.run.config
-        batches = self.feed.batches(config.batch_size, config.seed, run.step, run.device)
-        while run.step < config.steps and (rows := next(batches, None)) is not None:
+        while run.step < config.steps and (rows := next(self._batches, None)) is not None:
             error, cost, gradient = run.measure(rows)
             if not math.isfinite(error + cost + gradient):
                 overflow = config.surrogate == "exp" and 0 < error < math.inf and not math.isfinite(cost)

@@ -1,6 +1,7 @@
 """Read documents one at a time from a list, a text or JSONL file, or a Hugging Face data set."""
 
 import copy
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -43,6 +44,17 @@ class Corpus:
                 field = field if field in item else self._find_field(item, field, where)
                 item = item[field]
             yield item.tolist() if hasattr(item, "tolist") else item
+
+    def digest(self) -> str | None:
+        """A hash of the first 250 million characters, if reading them is cheap."""
+        if not self.local:
+            return None
+        found, size = hashlib.sha256(), 0
+        for item in self:
+            found.update(spelt := ascii(item).encode())
+            if (size := size + len(spelt)) > 250_000_000:
+                break
+        return found.hexdigest()
 
     def after(self, n: int) -> "Corpus":
         """Without the first `n` documents."""

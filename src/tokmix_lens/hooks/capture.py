@@ -18,7 +18,7 @@ from tokmix_lens.core.flags import check_flags
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.ranks import Ranks, default_device
 from tokmix_lens.core.site import Site, parse_site
-from tokmix_lens.hooks.attach import hooked, host_of
+from tokmix_lens.hooks.attach import hooked_for_call, host_of
 from tokmix_lens.hooks.collect import collect, row_counts
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.hosts.base import Host
@@ -104,7 +104,7 @@ def capture(  # type: ignore[misc]
     names = parse_sites(host, site)
     sites = list(dict.fromkeys(names.values()))
     windows = Windows(host, open_corpus(host, texts, text, encoding, to is not None), reading)
-    with hooked(model, hooks):
+    with hooked_for_call(model, hooks):
         origins = _origins(windows, sites)
         if to is None:
             results = _in_memory(windows, origins, batch_tokens, progress)
@@ -145,7 +145,7 @@ def stream(
     windows = Windows(host, open_corpus(host, texts, text, encoding, True), reading)
     size = pile_rows(host.d_model, check_count("memory", memory))
 
-    with attached_hooks_aside(), hooked(model, hooks):
+    with attached_hooks_aside(), hooked_for_call(model, hooks):
         origin = _origins(windows, [at])[at]
     origin = replace(origin, data=origin.data | {"max_tokens": max_tokens and int(max_tokens)})
 
@@ -154,7 +154,7 @@ def stream(
         owned = np.repeat(mine, row_counts(group, "tokens"))
         rows = torch.zeros(0, host.d_model)
         if mine.any():
-            with attached_hooks_aside(), hooked(model, hooks):
+            with attached_hooks_aside(), hooked_for_call(model, hooks):
                 rows = collect(host_of(model), group[team.rank :: team.size], [at], "tokens", batch_tokens)[
                     at
                 ]
@@ -168,9 +168,10 @@ def stream(
 
     def pending() -> Iterator[Pending]:
         for group in windows.groups(size):
-            yield Pending(sum(row_counts(group, "tokens")), partial(run, group), key_of(group))
+            rows = partial(index_of, group, "tokens")
+            yield Pending(sum(row_counts(group, "tokens")), partial(run, group), key_of(group), rows)
 
-    return Live(origin, pending, windows.corpus.repeatable)
+    return Live(origin, pending, windows.corpus.repeatable, windows.corpus.digest)
 
 
 def is_many(site: Any) -> bool:

@@ -120,7 +120,7 @@ class SAEDictionary(Dictionary):
             "finished": self.finished,
         }
         fields["origin"] = self.origin and self.origin.to_json()
-        return saving.write(path, saving.Saved(KIND, fields, self.state_dict()))
+        return saving.write(path, saving.Saved(KIND, fields, self.tensors_to_save()))
 
     @classmethod
     def from_saved(cls, saved: saving.Saved) -> "SAEDictionary":
@@ -132,6 +132,7 @@ class SAEDictionary(Dictionary):
             tensors.get("highest"),
         )
         dictionary.history, dictionary.finished = pd.DataFrame(fields["history"]), fields["finished"]
+        dictionary.trained_on = tensors["trained_on"].numpy() if "trained_on" in tensors else None
         return dictionary
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SAEDictionary":
@@ -143,6 +144,7 @@ class SAEDictionary(Dictionary):
             self.history,
             self.finished,
         )
+        copy.trained_on = self.trained_on
         return copy
 
     def __repr__(self) -> str:

@@ -127,6 +127,7 @@ def train_sae(
     result = measured()
     result.history, result.finished = pd.DataFrame(history), trainer.n_training_steps == steps
     result.measure_levels(feed.sample)
+    result.trained_on = feed.trail.hashes()
     if not result.finished:
         warnings.warn(
             f"Training stopped at step {trainer.n_training_steps} of {steps}: it was interrupted, or the "

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.activations.text_hashes import Hashes
 from tokmix_lens.core.checks import check_choice, check_memory, is_integer, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
@@ -49,6 +50,8 @@ class Dictionary(nn.Module):
     """Whether a code of zero means "off", so that counting the others has a meaning."""
     normalises_rows = False
     """Whether `decode_rows` undoes a scaling of each row that the last `encode_rows` made."""
+    trained_on: Hashes | None = None
+    """A hash of each text that it was trained on, where that is known."""
     n_groups = 1
     """How many runs of codes are normalised apart."""
 
@@ -294,6 +297,11 @@ class Dictionary(nn.Module):
         """The hook that makes an edit of this dictionary."""
         self.refresh()
         return placed(edit, positions, self._site(site), self.origin, site, transfer, "dictionary")
+
+    def tensors_to_save(self) -> dict[str, Tensor]:
+        """The weights, and the record of the training texts."""
+        record = {} if self.trained_on is None else {"trained_on": torch.from_numpy(self.trained_on)}
+        return self.state_dict() | record
 
     def _repr_html_(self) -> str:
         from tokmix_lens.report.summaries import summary

@@ -17,6 +17,7 @@ from tokmix_lens.data.pairs import read_pairs
 from tokmix_lens.data.splits import units_of
 from tokmix_lens.evals.probing import few_shot_parts, shifted_parts, sparse_probing_parts
 from tokmix_lens.evals.sharing import shared_reading
+from tokmix_lens.evals.unseen import check_unseen
 from tokmix_lens.hooks.attach import host_of
 from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.decoding import decoded
@@ -55,8 +56,9 @@ def compare(
     Args:
         dictionaries: By name.
         model: A model from any host.
-        texts: A corpus as in `capture`, which no dictionary was trained on. It serves reconstruction and
-            fidelity, and the controls are fitted on it: for each half of the texts, on the other half.
+        texts: A corpus as in `capture`, which no dictionary was trained on: a training text is refused. It
+            serves reconstruction and fidelity, and the controls are fitted on it: for each half of the texts,
+            on the other half.
         pairs: As in `read_pairs`; by default our own.
         tasks: As in `evals.capture_tasks`; by default the shipped sentiment sentences.
         only: Some of `"pair_auc"`, `"mpc"`, `"rank_fraction"`, `"reconstruction"`, `"fidelity"`,
@@ -86,9 +88,8 @@ def compare(
     host = host_of(model)
     reading = shared_reading(host, dictionaries, bos, max_length)
     corpus = open_corpus(host, texts, text, encoding, isinstance(texts, str))
-    bench = Bench(
-        model, *reading, corpus, read_pairs(pairs, encoding=encoding), tasks, only, max_tokens, seed, progress
-    )
+    pairs = read_pairs(pairs, encoding=encoding)
+    bench = Bench(model, *reading, corpus, pairs, tasks, only, max_tokens, seed, progress, dictionaries)
     return bench.against_controls(dictionaries)
 
 
@@ -108,6 +109,7 @@ class Bench:
         max_tokens: int | None,
         seed: int,
         progress: bool,
+        unseen_by: Mapping[str, Dictionary] | None = None,
         **task_sizes: Any,
     ) -> None:
         self.model, self.seed, self.progress = model, seed, progress
@@ -116,6 +118,11 @@ class Bench:
             raise ValueError(f"only must be some of {listing(EVALUATIONS)}, but is {only!r}.")
         host = host_of(model)
         reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length, "progress": progress}
+        # The corpus may be a stream that can be read only once, so its first texts are kept.
+        first, second = itertools.tee(corpus)
+        self.rows = capture(model, first, pool="tokens", pack="split", max_tokens=max_tokens, **reading)
+        self.texts = list(itertools.islice(second, self.rows.origin.data["n_texts"]))
+        check_unseen(host, unseen_by or {}, self.texts)
         self.tasks, self.concepts = [], []
         if self.only & set(_ON_TASKS):
             self.tasks = evals.capture_tasks(model, tasks, seed=seed, **task_sizes, **reading)
@@ -124,10 +131,6 @@ class Bench:
             self.only -= {name for name in _ON_TASKS if (name == "shifted") not in kinds}
         if self.only & set(_ON_PAIRS):
             self.concepts = evals.capture_pairs(model, pairs, **reading)
-        # The corpus may be a stream that can be read only once, so its first texts are kept.
-        first, second = itertools.tee(corpus)
-        self.rows = capture(model, first, pool="tokens", pack="split", max_tokens=max_tokens, **reading)
-        self.texts = list(itertools.islice(second, self.rows.origin.data["n_texts"]))
         self._spelt = decoded(host, self.texts)
         self._reading = {"bos": bos, "max_length": max_length, "progress": progress}
         if len(self.rows) < 2 * host.d_model:
