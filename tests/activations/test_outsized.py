@@ -58,6 +58,18 @@ def test_an_saes_on_level_and_two_dictionaries_correlation_ignore_them():
     assert found.tolist() == pytest.approx(wanted.tolist(), abs=0.05)
 
 
+def test_a_mixture_is_fitted_on_the_ordinary_rows_unless_length_is_the_concept():
+    head, kept = noise(200, 16, seed=5), torch.arange(4000) % 50 > 0
+    labels = (CLEAN @ head[7] + 4 * noise(4000, seed=6) > 0).numpy()
+    found, wanted = (
+        tml.TokenMixtureProbe(head, 3).fit(*data) for data in ((SPIKED, labels), (ORDINARY, labels[kept]))
+    )
+    assert (found.n_outsized_, wanted.n_outsized_, found.ridge_) == (80, 0, wanted.ridge_)
+    assert found.decision_function(CLEAN) == pytest.approx(wanted.decision_function(CLEAN), abs=1e-3)
+    by_length = tml.TokenMixtureProbe(head, 3).fit(SPIKED, kept.numpy())
+    assert (by_length.n_outsized_, by_length.score(SPIKED, kept.numpy())) == (0, 1)
+
+
 def test_top_contexts_of_dense_codes_are_not_the_outsized_rows(plain):
     acts = tiny.token_rows()
     rows = acts.tensor.clone()

@@ -5,7 +5,7 @@ row in a hundred can then hold most of the variance, and would decide any scale,
 """
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 TIMES_THE_MEDIAN = 4
@@ -27,6 +27,12 @@ def without_outsized(rows: Float[Tensor, "n d_model"]) -> Float[Tensor, "m d_mod
     """The other rows."""
     outsized = is_outsized(rows.norm(dim=1))
     return rows[~outsized] if outsized.any() else rows
+
+
+def fit_to_learn_from(rows: Float[Tensor, "n d_model"], classes: Int[Tensor, "n"]) -> Bool[Tensor, "n"]:
+    """The rows that are not outsized; or all, if most of a class is, since length then tells of the class."""
+    kept = ~is_outsized(rows.norm(dim=1))
+    return kept | (2 * classes.bincount(kept.float()) < classes.bincount()).any()
 
 
 def shortened(rows: Float[Tensor, "n d_model"], usual: Float[Tensor, ""]) -> Float[Tensor, "n d_model"]:

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
+from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.mixture.logistic import Logistic
 from tokmix_lens.mixture.paper import BATCH, RATE, WEIGHT_DECAY
 
@@ -28,6 +29,9 @@ GAUSSIAN_HEAD = "Gaussian head"
 ROTATED_HEAD = "rotated head"
 TEXT_LENGTH = "text length"
 MAJORITY_CLASS = "majority class"
+BASELINES = (DIFFERENCE_IN_MEANS, NEAREST_BY_COSINE, DENSE_PROBE, RANDOM_TOKENS, MLP, NON_NEGATIVE_L1)
+CONTROLS = (SHUFFLED_LABELS, GAUSSIAN_HEAD, ROTATED_HEAD, TEXT_LENGTH, MAJORITY_CLASS)
+METHODS = (MIXTURE, RECIPE, *BASELINES, *CONTROLS)
 
 Scorer = Callable[[Float[Tensor, "m d_model"]], Float[Tensor, "m classes"]]
 _INVERSE_PENALTIES = (1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 1.0, 10.0)
@@ -40,6 +44,11 @@ class Labelled(NamedTuple):
 
     x: Float[Tensor, "n d_model"]
     y: Int[Tensor, "n"]
+
+    def ordinary(self) -> "Labelled":
+        """Without the outsized rows."""
+        kept = fit_to_learn_from(self.x, self.y)
+        return self if kept.all() else Labelled(self.x[kept], self.y[kept])
 
 
 @dataclass(frozen=True)
@@ -74,8 +83,9 @@ def dense_probe(train: Labelled, validation: Labelled, refit: bool = True) -> Li
     """Logistic regression on every dimension.
 
     Its penalty, and whether dimensions are scaled together or each alone, are chosen on the validation rows.
-    With `refit` it is then fitted on both sets.
+    With `refit` it is then fitted on both sets. Outsized rows are left out, as they are of a mixture's fit.
     """
+    train, validation = train.ordinary(), validation.ordinary()
     centre, spread = train.x.mean(dim=0), train.x.std(dim=0)
     shared = spread.square().mean().sqrt().clamp(min=1e-30)
     tried = []
@@ -99,6 +109,7 @@ def dense_probe(train: Labelled, validation: Labelled, refit: bool = True) -> Li
 
 def mlp(fit: Labelled, epochs: int, seed: int) -> Scorer:
     """One hidden layer, with the paper's optimiser, on rows that are centred and scaled by one number."""
+    fit = fit.ordinary()
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         centre, scale, y = fit.x.mean(dim=0), fit.x.var(dim=0).mean().sqrt(), fit.y.clone()

@@ -11,6 +11,7 @@ from scipy.stats import sem
 from sklearn.base import clone
 from tqdm.auto import tqdm
 
+from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.site import Site, depth
@@ -61,7 +62,7 @@ def find_mixture(
     - `report_`: test `accuracy` and `balanced` accuracy with 95% intervals, beside a dense probe, difference
       in means and the majority class, all at the chosen site.
     - `sites_`: each site's validation accuracy and log loss, the loss's standard error, and the
-      tokens' readability.
+      tokens' readability. The loss leaves out outsized rows.
     - `split_`: each row's part, and `n_joined_`: how many texts or groups were joined to another for their
       text.
 
@@ -109,6 +110,8 @@ def find_mixture(
         chances = fitted.predict_proba(captured[site][validation])
         accuracy = np.mean(chances.argmax(axis=1) == codes[validation])
         losses = -np.log(chances[np.arange(len(chances)), codes[validation]].clip(min=1e-15))
+        rows = head.view(captured[site][validation].tensor, captured[site].origin)
+        losses = losses[fit_to_learn_from(rows, torch.tensor(codes[validation])).numpy()]
         scores.append((site, accuracy, losses.mean(), sem(losses), fitted.readability_ or 0.0))
     table = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss", "standard_error", "readability"])
     acts = captured[tried[_best_site(table, host.n_layers)]]

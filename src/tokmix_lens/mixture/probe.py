@@ -15,13 +15,14 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.activations.repeats import Marks
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, check_finite, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
-from tokmix_lens.data.labels import as_column, number_labels
+from tokmix_lens.data.labels import as_column, composed, number_labels
 from tokmix_lens.data.same_text import joined
 from tokmix_lens.mixture.paper import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
@@ -57,6 +58,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         classes_: The labels, sorted. `coef_` and `intercept_` are as in `LogisticRegression`.
         readability_: The tokens' mean score for naming their class, which compares sites of one model.
         ridge_: The penalty used, and `mean_` the mean of the rows.
+        n_outsized_: How many rows `"forward"` left out of the fit for being over four times the usual length.
         origin_: Where the activations came from, and `site_` their site; None for plain arrays.
     """
 
@@ -138,6 +140,8 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         self.ridge_, self.readability_, self.n_rows_ = mixture.ridge, mixture.readability, len(rows)
         self._marks = Marks(rows, self.origin_)
 
+        kept = fit_to_learn_from(seen, y) | (self.solver == "paper")
+        self.n_outsized_, seen, y = int((~kept).sum()), seen[kept], y[kept]
         means = torch.stack([seen[y == c].mean(dim=0) for c in range(len(self.classes_))])
         spread = torch.cat([(head.atoms[part] @ means.T).std(dim=1) for part in mixture.rows.split(4096)])
         importance = mixture.weights @ contrasts(len(self.classes_)) * spread.cpu()[:, None]
@@ -210,7 +214,8 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
     def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
         """Accuracy, for labels of any type."""
         best = self.predict_proba(X).argmax(axis=1)
-        truth = pd.Index(self.classes_, tupleize_cols=False).get_indexer(as_column(y, len(best), "labels"))
+        known = pd.Index(list(map(composed, self.classes_)), tupleize_cols=False)
+        truth = known.get_indexer(as_column(y, len(best), "labels").map(composed))
         if (truth < 0).all():
             raise ValueError(
                 f"None of these labels is among the probe's classes, {listing(self.classes_.tolist())}."
@@ -223,7 +228,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         Each call gives the same object, so a notebook cell that steers with it replaces its earlier hook.
         """
         check_is_fitted(self)
-        classes = self.classes_.tolist()
+        classes, label = list(map(composed, self.classes_.tolist())), composed(label)
         if label not in classes:
             raise ValueError(f"{label!r} is not a class of this probe. Choose one of {listing(classes, 20)}.")
         index = classes.index(label)

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.mixture.logistic import fit_weights
@@ -38,8 +39,13 @@ def solve(
     ridge: float | None,
     readable: bool = True,
 ) -> list[Mixture]:
-    """Fit a mixture for each budget in `ks`. With `ridge=None` the penalty is chosen on these rows."""
-    x = x - x.mean(dim=0)
+    """Fit a mixture for each budget in `ks`. With `ridge=None` the penalty is chosen on these rows.
+
+    Outsized rows are left out.
+    """
+    centre, kept = x.mean(dim=0), fit_to_learn_from(x, y)
+    x, y = (x, y) if kept.all() else (x[kept], y[kept])
+    x, to_centre = x - x.mean(dim=0), (centre - x.mean(dim=0)).double().cpu()
     # One scalar, not one for each dimension, so that the direction stays a sum of atoms.
     scale = torch.linalg.vector_norm(x, dim=1).square().mean().sqrt().item() / x.shape[1] ** 0.5
     x /= scale
@@ -65,7 +71,6 @@ def solve(
             )
         weights, bias = fit_weights(x, y, atoms[rows], ridge * noise, noise, _APART * readable)
         weights, score = weights / scale, None if scores is None else scores[rows].mean().item()
-        mixtures.append(
-            Mixture(rows.cpu(), weights, weights.T @ atoms[rows].double().cpu(), bias, ridge, score)
-        )
+        vectors = weights.T @ atoms[rows].double().cpu()
+        mixtures.append(Mixture(rows.cpu(), weights, vectors, bias + vectors @ to_centre, ridge, score))
     return mixtures
