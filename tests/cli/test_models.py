@@ -137,6 +137,7 @@ def test_no_command_writes_a_local_path(home):
             "--out",
             out / "r",
         ),
+        ("probe", task, "--k", 2, "--site", 1, *model, "--out", out / "probe"),
     ):
         assert run(*command) == 0
     assert leaking(out) == []
@@ -155,5 +156,7 @@ def test_no_function_writes_a_local_path(home, spelling):
     tml.to_gguf(joy, out / "joy.gguf")
     tml.show_scores(model, joy, "A day").save(out / "scores.html")
     tml.save_report({"direction": joy, "store": store}, out / "report.html")
-    tml.sweep(model, data.text, data.label, [2], sites=[1], baselines=[], controls=[], to=out / "s")
+    tml.sweep(
+        model, data.text, data.label, [2], sites=[1], baselines=[], controls=[], like=store, to=out / "s"
+    )
     assert leaking(out) == []

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 import tokmix_lens as tml
-from tokmix_lens.data.splits import partition, split_rows, subsample, units_of
+from tokmix_lens.data.splits import partition, subsample, units_of
 from tokmix_lens.data.tasks import split_task
 
 CLASSES = np.array(["no", "yes"])
@@ -34,14 +34,14 @@ def test_neither_groups_nor_repeated_texts_cross_the_split(seed):
     random = np.random.default_rng(seed)
     numbers, groups = random.integers(400, size=200), random.integers(300, size=200)
     texts = [f"Text  {n}" if i % 2 else f"text {n} " for i, n in enumerate(numbers)]
-    parts = pd.Series(split_rows(texts, CLASSES, numbers % 2, groups, seed))
+    parts = pd.Series(partition(texts, CLASSES, numbers % 2, groups, seed).parts)
     assert parts.groupby(numbers).nunique().max() == parts.groupby(groups).nunique().max() == 1
     assert (parts == "test").mean() == pytest.approx(0.2, abs=0.08)
 
 
 def test_a_class_too_small_to_split_is_named():
     with pytest.raises(ValueError, match="'yes' has 2"):
-        split_rows(list("abcdefghij"), CLASSES, np.array([0] * 8 + [1] * 2), None, 0)
+        partition(list("abcdefghij"), CLASSES, np.array([0] * 8 + [1] * 2), None, 0)
 
 
 @pytest.mark.parametrize("preamble", ["", PREAMBLE])
@@ -50,7 +50,7 @@ def test_near_copies_stay_with_their_original_and_are_counted(copy, preamble):
     originals, n = [preamble + text for text in ORIGINALS], len(ORIGINALS)
     texts = originals + [copy(text, i) for i, text in enumerate(originals)]
     with pytest.warns(UserWarning, match=f"{n} of {2 * n} texts were joined"):
-        parts = split_rows(texts, CLASSES, np.tile(np.arange(n) % 2, 2), None, 0)
+        parts = partition(texts, CLASSES, np.tile(np.arange(n) % 2, 2), None, 0).parts
     assert parts[:n].tolist() == parts[n:].tolist()
 
 
@@ -93,7 +93,7 @@ def test_a_templated_set_is_not_joined_but_its_copies_are(template):
     ],
 )
 def test_texts_that_differ_only_in_what_is_usually_noise_still_split(text):
-    parts = split_rows([text(i) for i in range(250)], np.arange(25), np.arange(250) % 25, None, 0)
+    parts = partition([text(i) for i in range(250)], np.arange(25), np.arange(250) % 25, None, 0).parts
     assert (parts == "test").mean() == pytest.approx(0.2, abs=0.03)
 
 
@@ -102,7 +102,7 @@ def test_without_near_repeats_a_seed_gives_scikit_learns_folds(examples, grouped
     codes, groups = examples.label.factorize()[0], examples.group.factorize()[0] if grouped else None
     folds = (StratifiedGroupKFold if grouped else StratifiedKFold)(5, shuffle=True, random_state=3)
     *_, (_, test) = folds.split(codes, codes, groups)
-    parts = split_rows(examples.text.tolist(), CLASSES, codes, groups, 3)
+    parts = partition(examples.text.tolist(), CLASSES, codes, groups, 3).parts
     assert np.flatnonzero(parts == "test").tolist() == test.tolist()
 
 

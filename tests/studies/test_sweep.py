@@ -10,7 +10,7 @@ from sklearn.preprocessing import normalize
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import split_rows
+from tokmix_lens.data.splits import partition
 from tokmix_lens.studies import sweep as sweeping
 
 
@@ -42,7 +42,7 @@ def test_a_planted_concept_is_found_at_its_site_and_the_controls_lack_it():
         assert best.lead[named] == pytest.approx(recipe.accuracy[100] - best.accuracy[named])
     assert best.low["text length", 0] < 0.5 < best.high["text length", 0]
 
-    parts = split_rows(ids, *number_labels(labels, 500), None, 0)
+    parts = partition(ids, *number_labels(labels, 500), None, 0).parts
     for row in table[table.role == "mixture"].itertuples():
         probe = tml.TokenMixtureProbe(tml.unembedding(model), row.k, solver=row.solver)
         probe.fit(acts[row.site][parts == "train"], labels[parts == "train"])
@@ -51,7 +51,7 @@ def test_a_planted_concept_is_found_at_its_site_and_the_controls_lack_it():
 
 def test_the_choice_never_sees_the_test_rows():
     model, ids, labels, acts = planted()
-    held = torch.tensor(split_rows(ids, *number_labels(labels, 500), None, 0) == "test")[:, None]
+    held = torch.tensor(partition(ids, *number_labels(labels, 500), None, 0).parts == "test")[:, None]
     spoilt = {
         s: tml.Activations(torch.where(held, -a.tensor, a.tensor), a.origin, a.pool, a.rows)
         for s, a in acts.items()
@@ -134,7 +134,7 @@ def test_a_baseline_has_one_name_here_and_in_find_mixture():
     model, ids, labels, acts = planted()
     table = tml.sweep(model, ids, labels, 2, acts=acts[1], controls=["majority class"]).set_index("method")
     assert set(tml.find_mixture(model, ids, labels, 2, sites=[1]).report_.method) < set(table.index)
-    parts = split_rows(ids, *number_labels(labels, 500), None, 0)
+    parts = partition(ids, *number_labels(labels, 500), None, 0).parts
     x, train, test = acts[1].origin.as_seen(acts[1].tensor).numpy(), parts == "train", parts == "test"
     wanted = NearestCentroid().fit(x[train], labels[train]).score(x[test], labels[test])
     assert table.accuracy["difference in means"] == wanted

@@ -10,6 +10,7 @@ import pandas as pd
 
 from tokmix_lens.cli.show import load, show_probe, show_steering
 from tokmix_lens.core import saving
+from tokmix_lens.core.model_names import shareable_name
 from tokmix_lens.core.spreadsheets import as_json, save_table
 from tokmix_lens.mixture.find import find_mixture
 from tokmix_lens.mixture.probe import TokenMixtureProbe
@@ -69,7 +70,7 @@ def results_of(probe: TokenMixtureProbe, model: str) -> dict[str, Any]:
     }
     return {
         "beats_chance": probe.beats_chance_,
-        "model": model,
+        "model": shareable_name(model),
         "site": probe.site_,
         "n_joined": probe.n_joined_,
     } | tables

@@ -25,7 +25,7 @@ _WEIGHT_TOLERANCE = {"raw": (0.008, 0.0035), "processed": (0.016, 0.008)}
 class Origin:
     """The model and site that something was made on."""
 
-    model: str
+    model: str = field(compare=False)
     """The model's name. For messages only: the fingerprints decide."""
     n_layers: int
     d_model: int

@@ -87,13 +87,6 @@ def subsample(table: pd.DataFrame, max_rows: int | None, seed: int) -> pd.DataFr
     return table[kept].reset_index(drop=True)
 
 
-def split_rows(
-    texts: Sequence[Any], classes: np.ndarray, codes: np.ndarray, groups: Any, seed: int
-) -> np.ndarray:
-    """Name each row's part, as `partition` does."""
-    return partition(texts, classes, codes, groups, seed).parts
-
-
 def partition(
     texts: Sequence[Any],
     classes: np.ndarray,

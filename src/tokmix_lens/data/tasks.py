@@ -11,8 +11,8 @@ import pandas as pd
 
 from tokmix_lens.core.checks import listing
 from tokmix_lens.data.examples import sentiment_examples
-from tokmix_lens.data.labelled import read_labelled
-from tokmix_lens.data.labels import as_column
+from tokmix_lens.data.labelled import group_names, read_labelled
+from tokmix_lens.data.labels import as_column, composed
 from tokmix_lens.data.splits import halve_units, say_joined, units_of
 
 _FEWEST = 4
@@ -138,10 +138,12 @@ def _cleaned(name: str, given: Any) -> pd.DataFrame:
         raise ValueError(
             f"Task {name!r} must be a file or a DataFrame with text and label, but is a {found}."
         )
+    table = table.rename(columns=dict.fromkeys(group_names(table.columns)[:1], "group"))
     used = [column for column in ("text", "label", "group") if column in table]
     table = pd.DataFrame(
         {column: as_column(table[column], len(table), f"{column} of {name!r}").astype(str) for column in used}
     )
+    table["label"] = table["label"].map(composed)
     kept = without_repeats(table)
     if len(kept) < len(table):
         warnings.warn(

@@ -200,6 +200,8 @@ class Direction(nn.Module):
     def token_scores(self, model: Any, texts: Texts, **options: Any) -> pd.DataFrame:
         """A row for each token, with `text`, `position`, `token` and `score`. Options go to `capture`."""
         self.check(model)
+        if options.get("like") is None:  # A text that fits the context is read in one window.
+            options.setdefault("max_length", host_of(model).n_ctx)
         acts = capture(model, texts, self._site(None), pool="tokens", **options)
         labels = host_of(model).vocabulary.table(acts.rows["token_id"])["token"]
         return acts.rows.assign(token=labels, score=self(acts).detach().numpy())

@@ -52,6 +52,12 @@ class Source:
         if isinstance(given, Activations) and pool == "tokens":
             text = torch.tensor(given.rows["text"].factorize()[0])
             position = torch.tensor(given.rows["position"].to_numpy())
+            window = given.tokenisation.get("max_length")
+            if window and position.max() >= window:
+                raise ValueError(
+                    f"{_WHAT} has a text that was split into windows of {window} tokens, and the patched run "
+                    "reads it in one. Capture it with pack='end'."
+                )
             self.lookup = torch.full((int(text.max()) + 1, int(position.max()) + 1), -1)
             self.lookup[text, position] = torch.arange(len(rows))
 

@@ -30,11 +30,11 @@ from tokmix_lens.hooks.measure import model_origin
 from tokmix_lens.hooks.prompts import Texts, checked_items
 from tokmix_lens.hooks.slots import attached_hooks_aside
 from tokmix_lens.hooks.windows import ids_as_read
-from tokmix_lens.mixture.baselines import DENSE_PROBE, MIXTURE, NON_NEGATIVE_L1
+from tokmix_lens.mixture.baselines import BASELINES, CONTROLS, DENSE_PROBE, MIXTURE, NON_NEGATIVE_L1
 from tokmix_lens.mixture.paper import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.studies.scoring import kept_scores
-from tokmix_lens.studies.sweep_methods import BASELINES, BUDGETED, CONTROLS, SITELESS, Fitter
+from tokmix_lens.studies.sweep_methods import BUDGETED, SITELESS, Fitter
 from tokmix_lens.studies.sweep_table import sweep_table
 from tokmix_lens.studies.workspace import Workspace, digest, opened
 
@@ -123,6 +123,8 @@ def sweep(
     TokenMixtureProbe(head, epochs=epochs).check_parameters()
 
     reading = {name: repr(value) for name, value in options.items() if name != "batch_tokens"}
+    if options.get("like") is not None:  # Its repr holds local paths.
+        reading["like"] = repr(options["like"].tokenisation)
     if given:
         _check_texts(model, items, given[tried[0]], np.flatnonzero(parts == "train"))
         reading = given[tried[0]].tokenisation | given[tried[0]].origin.data

@@ -16,7 +16,6 @@ from tokmix_lens.core.unembedding import Unembedding, as_head
 from tokmix_lens.data.splits import PARTS, shuffled_labels
 from tokmix_lens.mixture import baselines
 from tokmix_lens.mixture.baselines import (
-    DENSE_PROBE,
     DIFFERENCE_IN_MEANS,
     GAUSSIAN_HEAD,
     MAJORITY_CLASS,
@@ -35,8 +34,6 @@ from tokmix_lens.mixture.baselines import (
 from tokmix_lens.mixture.paper import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
 
-BASELINES = (DIFFERENCE_IN_MEANS, NEAREST_BY_COSINE, DENSE_PROBE, RANDOM_TOKENS, MLP, NON_NEGATIVE_L1)
-CONTROLS = (SHUFFLED_LABELS, GAUSSIAN_HEAD, ROTATED_HEAD, TEXT_LENGTH, MAJORITY_CLASS)
 BUDGETED = (MIXTURE, RANDOM_TOKENS, SHUFFLED_LABELS, GAUSSIAN_HEAD, ROTATED_HEAD)
 SITELESS = (TEXT_LENGTH, MAJORITY_CLASS)
 _RANDOM_TOKEN_SEEDS = (42, 123)

@@ -102,9 +102,9 @@ def training(table: pd.DataFrame) -> Figure:
 
 
 def ablation(table: pd.DataFrame) -> Figure:
-    """MPC and error for each norm, surrogate and `alpha`, from a ConCA reproduction's `ablation`."""
+    """Pair AUC, MPC and error for each norm, surrogate and `alpha`, from a reproduction's `ablation`."""
     rows = prepared(table, ["norm", "surrogate", "alpha", "metric", "value"], "reproduce_conca, in ablation,")
-    rows = rows[rows["metric"].isin(["mpc", "mpc_held_out", "fvu", "diverged"])].copy()
+    rows = rows[rows["metric"].isin(["pair_auc", "mpc", "mpc_shuffled", "fvu", "diverged"])].copy()
     extra = [name for name in ("groups", "clip") if name in rows]
     options = panels(rows, "metric", across=3)
     figure = draw(

@@ -1,21 +1,19 @@
 """Plots of the Token-Mixture studies."""
 
+from itertools import cycle
+
 import pandas as pd
 from plotly.graph_objects import Figure
 
 from tokmix_lens.core.checks import listing
+from tokmix_lens.mixture import baselines
 from tokmix_lens.report.plots.figures import COLOURS, bars, draw, escaped, finished, panels, prepared
 
-_METHODS = ["token mixture", "paper's recipe", "linear probe", "difference in means", "random tokens", "MLP"]
-_METHODS += [
-    "non-negative L1",
-    "shuffled labels",
-    "Gaussian head",
-    "rotated head",
-    "text length",
-    "majority class",
-]
-_BY_METHOD = {"color_discrete_map": dict(zip(_METHODS, COLOURS, strict=True))}
+_COLOUR_OF = dict(zip(baselines.METHODS, cycle(COLOURS), strict=False))
+_BY_METHOD = {
+    "color_discrete_map": {f"{name}, {baselines.RECIPE}": colour for name, colour in _COLOUR_OF.items()}
+    | _COLOUR_OF
+}
 _DASHES = {"mixture": "solid", "baseline": "dash", "control": "dot"}
 
 
