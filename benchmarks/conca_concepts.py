@@ -22,19 +22,22 @@ SIZE, SEEDS = {"width": 2048, "steps": 1200, "batch_size": 1024}, range(3)
 
 def inputs(model, cache):
     if not cache.exists():
-        tasks = {name: task for name, task in tml.sae_probes_tasks().items() if not isinstance(task, tuple)}
+        tasks = [(name, task) for name, task in tml.sae_probes_tasks().items() if not isinstance(task, tuple)]
         pairs = tml.evals.capture_pairs(
             model, Path(os.environ["TOKMIX_DATA"]) / "counterfactual_pairs.csv", site="final"
         )
-        torch.save((pairs, tml.evals.capture_tasks(model, tasks, site="final", max_length=64)), cache)
+        torch.save(
+            (pairs, tml.evals.capture_tasks(model, dict(tasks[1::2]), site="final", max_length=64)), cache
+        )
     return torch.load(cache, weights_only=False)
 
 
 def scores(dictionary, pairs, tasks):
-    published = tml.evals.mpc(dictionary, pairs, splits=1, detail=True).query("metric == 'mpc'")
-    held = (tml.evals.mpc(dictionary, pairs[1::2], exponentiate=e, detail=True) for e in (True, False))
-    probing = tml.evals.sparse_probing(dictionary, tasks[1::2], ks=1, detail=True)
-    return pd.concat([published, *(table[table["metric"].str.endswith("out")] for table in held), probing])
+    published = tml.evals.mpc(dictionary, pairs, splits=1, detail=True).query(
+        "metric in ('mpc', 'mpc_shuffled')"
+    )
+    held = tml.evals.pair_auc(dictionary, pairs[1::2], detail=True)
+    return pd.concat([published, held, tml.evals.sparse_probing(dictionary, tasks, ks=1, detail=True)])
 
 
 if __name__ == "__main__":
