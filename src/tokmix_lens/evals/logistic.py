@@ -11,12 +11,14 @@ import torch
 from jaxtyping import Bool, Float
 from sklearn.model_selection import StratifiedKFold
 from torch import Tensor
+from torch.linalg import solve_triangular
 from torch.nn.functional import softplus
 
 from tokmix_lens.core.kernels import product
 
 Kernel = Float[Tensor, "*problems n n"]
 _STRENGTHS = np.logspace(-4, 4, 10).tolist()
+_ENTRIES_AT_ONCE = 2**15
 
 
 class Fit(NamedTuple):
@@ -27,7 +29,8 @@ class Fit(NamedTuple):
 
     def logits(self, kernel: Float[Tensor, "*problems m n"]) -> Float[Tensor, "*problems m"]:
         """For rows whose dot products with the fitted ones are given."""
-        return (kernel @ self.coefficients[..., None])[..., 0] + self.intercept
+        # Unlike a matrix product, this does not copy a kernel that several problems share.
+        return torch.einsum("...mn,...n->...m", kernel, self.coefficients) + self.intercept
 
 
 def kernels(
@@ -85,16 +88,24 @@ def _newton_target(kernel: Kernel, sign: Tensor, weight: Tensor, logits: Tensor)
         curvature.sqrt()[..., None],
         torch.stack([curvature * logits + weight * sign * wrong, curvature], dim=-1),
     )
-    system = root * kernel * root.mT
+    system = (root * kernel).mul_(root.mT)
     system.diagonal(dim1=-2, dim2=-1).add_(1)
     scaled = torch.where(root > 0, sides / root, 0)
-    free, per_intercept = (root * torch.cholesky_solve(scaled, torch.linalg.cholesky(system))).unbind(dim=-1)
+    lower = torch.linalg.cholesky(system.mT)  # It is symmetric, and in this layout nothing is transposed.
+    solved = solve_triangular(lower.mT, solve_triangular(lower, scaled, upper=False), upper=True)
+    free, per_intercept = (root * solved).unbind(dim=-1)
     intercept = free.sum(dim=-1, keepdim=True) / per_intercept.sum(dim=-1, keepdim=True)
     return Fit(free - intercept * per_intercept, intercept)
 
 
 def cross_validated(kernel: Float[Tensor, "draws n n"], y: Bool[Tensor, "n"]) -> Fit:
     """As `LogisticRegressionCV`: of ten strengths, the first with the best accuracy over five folds."""
+    # A few draws at a time stay in the cache, and don't wait for the slowest of all to converge.
+    parts = [_cross_validated(some, y) for some in kernel.split(max(1, _ENTRIES_AT_ONCE // len(y) ** 2))]
+    return Fit(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _cross_validated(kernel: Float[Tensor, "draws n n"], y: Bool[Tensor, "n"]) -> Fit:
     splits = StratifiedKFold(min(5, int(y.sum()), int((~y).sum()))).split(y.numpy(), y.numpy())
     # The last problem has every row, so that the refit comes with the path.
     used = torch.tensor(
