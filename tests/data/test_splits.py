@@ -59,6 +59,7 @@ def test_copies_are_joined_without_their_original_and_in_any_form():
     wanted = [*range(len(long))] * 2
     for first, second in [
         ([f"Look here {text} bye" for text in long], [f"So {text} and so on" for text in long]),
+        ([f"<p>{text}</p>" for text in long], long),
         (long, [text.replace("says", "sasy", 1) for text in long]),
         (long, [[{"role": "user", "content": [{"type": "text", "text": f"RT {text}"}]}] for text in long]),
         (
@@ -67,6 +68,17 @@ def test_copies_are_joined_without_their_original_and_in_any_form():
         ),
     ]:
         assert units_of(first + second, None).tolist() == wanted
+
+
+def test_short_sentences_that_differ_in_one_word_are_joined():
+    rows = np.random.default_rng(0).integers(500, size=(100, 9))
+    texts = [" ".join(f"w{word}" for word in row) for row in rows]
+    for first, second in [
+        ([f"Wow {text}" for text in texts], [f"Look {text}" for text in texts]),
+        (texts, [text.replace(" ", " so ", 1) for text in texts]),
+        (texts, [text.replace(" w", " ", 1) for text in texts]),
+    ]:
+        assert units_of(first + second, None).tolist() == [*range(100)] * 2
 
 
 @pytest.mark.parametrize(

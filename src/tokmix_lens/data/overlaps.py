@@ -13,6 +13,7 @@ Links = tuple[Int[np.ndarray, "links"], Int[np.ndarray, "links"]]
 _BASE = 0x9E3779B97F4A7C15
 _MOST_WORDS_ADDED = 8
 _FEWEST_WORDS_KEPT = 3
+_FEWEST_WORDS_BESIDE_ONE = 6
 _RUN = 3
 _FEWEST_RUNS_SHARED = 8
 
@@ -47,6 +48,17 @@ class Words:
                 longer.append(rows[found >= 0])
                 shorter.append(whole.index.to_numpy()[found[found >= 0]])
         return np.concatenate(longer + shorter), np.concatenate(shorter + shorter)
+
+    def but_for_a_word(self) -> Links:
+        """Families of texts that are equal once each loses at most one word, as after a typo or a prefix."""
+        lengths = self._end - self._start
+        owner = np.repeat(np.arange(len(lengths)), lengths)
+        dropped = np.flatnonzero(lengths[owner] > _FEWEST_WORDS_BESIDE_ONE)
+        owner, start, end = owner[dropped], self._start[owner[dropped]], self._end[owner[dropped]]
+        after = (self._sums[end] - self._sums[dropped + 1]) * self._inverse_powers[start + 1]
+        keys = np.append(self._hash(start, dropped) + after, self._hash(self._start, self._end))
+        shared = pd.Series(keys).duplicated(keep=False).to_numpy()
+        return np.append(owner, np.arange(len(lengths)))[shared], pd.factorize(keys[shared])[0]
 
     def mostly_shared(self, among: Int[np.ndarray, "m"]) -> Links:
         """Families that share many runs of three words with no other text, and differ in half as many.

@@ -22,6 +22,7 @@ Numbers = Int[np.ndarray, "n"]
 FEWEST_TO_SPLIT = 5
 _ALWAYS_COPIES = 4  # So few alike texts are never taken for a template.
 _LINK = re.compile(r"https?://\S+|www\.\S+")
+_HTML_TAG = re.compile(r"</?[a-z][^<>]{0,80}>")
 _MENTION = re.compile(r"[@#](?<!\w.)\w+")
 _FORWARDED = re.compile(r"(?:\W*(?:rt|fwd?|re)\b)+")
 _OPENING_TAG = re.compile(r"(?:\S{1,20} ){0,2}\S{1,20}[:\])] ")
@@ -61,6 +62,10 @@ def same_text(
     units = _unless_template(units, *_links(without(_no_tags, _FEWEST_WORDS_BESIDE_A_TAG)), codes, 0.1)
     index = Words(words)
     units = _unless_template(units, *index.with_ends_added(), codes, 0.1)
+    rows, families = (
+        index.but_for_a_word()
+    )  # Where that word changes the label, it is a contrast and no copy.
+    units = _unless_template(units, rows, families * (codes.max(initial=0) + 1) + codes[rows], codes, 0.1)
     return _unless_template(units, *index.mostly_shared(np.unique(units, return_index=True)[1]), codes, 0.05)
 
 
@@ -116,7 +121,9 @@ def _unless_template(
 
 
 def _no_markers(text: str) -> str:
-    """Without links, mentions, hashtags and a leading "RT"."""
+    """Without HTML tags, links, mentions, hashtags and a leading "RT"."""
+    if "<" in text:
+        text = _HTML_TAG.sub(" ", text)
     if "://" in text or "www." in text:
         text = _LINK.sub("", text)
     if "@" in text or "#" in text:
