@@ -76,6 +76,21 @@ def test_a_chat_is_calibrated_on_replies(plain):
     assert table.kl.iloc[-1] > 0
 
 
+def test_rendered_chats_give_what_their_plain_prompts_give_with_chat(plain):
+    words, direction = tiny.tokenizer(), tiny.direction(plain)
+    rendered = [
+        words.apply_chat_template(
+            [{"role": "user", "content": p}], tokenize=False, add_generation_prompt=True
+        )
+        for p in PROMPTS
+    ]
+    options = {"alphas": [4], "signs": np.array([1]), "n_random": 0, "samples": 1, "instruction": "Be sad."}
+    options |= {"judge": lambda texts: list(map(len, texts)), "neutral": tiny.TEXTS, "max_new_tokens": 4}
+    wanted = tml.evaluate_steering(plain, direction, PROMPTS, chat=True, **options)
+    for chat in (False, True):
+        assert tml.evaluate_steering(plain, direction, rendered, chat=chat, **options).equals(wanted)
+
+
 def test_an_instruction_is_scored_in_the_sign_that_it_asks_for(plain):
     def prompted(instruction, signs):
         options = {"alphas": [1], "n_random": 0, "neutral": tiny.TEXTS, "max_new_tokens": 4, "samples": 1}

@@ -1,6 +1,6 @@
 """The KL that hooks cost, over the tokens that they act on, in the form in which the model is used."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -11,8 +11,9 @@ from torch import Tensor
 
 from tokmix_lens.hooks.attach import hooked_for_call, host_of
 from tokmix_lens.hooks.batches import apply_head, batches, head_inputs
-from tokmix_lens.hooks.chats import content_of
+from tokmix_lens.hooks.chats import ChatTemplate, content_of
 from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.hooks.hosts.base import Host
 from tokmix_lens.hooks.passes import Pass
 from tokmix_lens.hooks.prompts import Texts, checked_items, encode
 from tokmix_lens.hooks.run import generate
@@ -94,7 +95,7 @@ class Meter:
             rows = encode(self._host, self._items, chat=False, bos=self._bos, max_length=None).rows
             before = self._ids(prefix) if prefix else []
             return [_Text(row[: self._bos] + before + row[self._bos :], len(row) - 1) for row in rows]
-        asked = [_prefixed(item, prefix) for item in self._items]
+        asked = prefixed(self._host, self._items, prefix)
         replies = [reply[: limit and limit // 2] for reply in self._replies]
         room = limit and limit - max(map(len, replies))
         rows = encode(self._host, asked, chat=self._chat, bos=self._bos, max_length=room).rows
@@ -159,8 +160,31 @@ def as_hooks(given: Any) -> list[Hook]:
     return [] if given is None else [given]
 
 
-def _prefixed(item: str | Sequence[Mapping[str, Any]], prefix: str) -> Any:
-    """With `prefix` at the start of the user's last turn."""
-    if isinstance(item, str):
-        return prefix + item
-    return [*item[:-1], {**item[-1], "content": prefix + content_of(item[-1])}]
+def are_rendered(host: Host, texts: Sequence[Any]) -> bool:
+    """Whether any of these is a string that is already in the model's chat template."""
+    if not getattr(host.tokenizer, "chat_template", None):
+        return False
+    template = ChatTemplate(host.tokenizer)
+    return any(isinstance(text, str) and template.is_rendered(text) for text in texts)
+
+
+def prefixed(host: Host, items: Sequence[Any], prefix: str) -> list[Any]:
+    """Texts with `prefix` before them. In a chat, rendered or not, it starts the user's last turn."""
+    if not prefix:
+        return list(items)
+    template = ChatTemplate(host.tokenizer) if getattr(host.tokenizer, "chat_template", None) else None
+
+    def with_prefix(item: Any) -> Any:
+        if isinstance(item, str):
+            if template is None or not template.is_rendered(item):
+                return prefix + item
+            if (found := template.messages_in(item)) is None:
+                raise ValueError(
+                    f"The instruction goes in the user's turn, which was not found in {item!r:.80}. Pass the "
+                    "prompts without their template, and chat=True."
+                )
+            return template.render(with_prefix(found[0]), found[1])
+        last = max((i for i, message in enumerate(item) if message["role"] == "user"), default=0)
+        return [*item[:last], {**item[last], "content": prefix + content_of(item[last])}, *item[last + 1 :]]
+
+    return list(map(with_prefix, items))

@@ -30,7 +30,7 @@ from tokmix_lens.mixture.baselines import (
 )
 from tokmix_lens.mixture.probe import contrasts
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.steering.kl_meter import Meter, as_hooks
+from tokmix_lens.steering.kl_meter import Meter, are_rendered, as_hooks, prefixed
 from tokmix_lens.steering.strength import Steerable, as_directions, steering_hooks, strength_for
 
 Judge = Callable[[list[str]], Any]
@@ -91,7 +91,7 @@ def evaluate_steering(
         n_random: How many random directions to try.
         samples: Continuations of each prompt.
         neutral: The texts for KL, as in `kl`. With `chat=True` they are user turns, and KL is on the replies.
-        judge_prompt: Show the judge each prompt with its continuation. The default, unless `chat=True`.
+        judge_prompt: Show the judge each prompt with its continuation. The default, unless they are chats.
         seed: Fixes the draws and the random directions.
         progress: Show a bar.
         **options: Passed to `generate`. The defaults here are `temperature=0.7` and `top_k=40`. Attached
@@ -108,6 +108,7 @@ def evaluate_steering(
     strengths = np.atleast_1d(
         np.asarray((0.05, 0.2, 0.8) if kls is alphas else alphas if kls is None else kls, float)
     )
+    signs = np.atleast_1d(signs).tolist()
     if not strengths.size or not (strengths > 0).all() or not signs or not set(signs) <= {1, -1}:
         raise ValueError(
             f"Wanted positive strengths and signs of 1 or -1, but got {strengths.tolist()} and {signs}."
@@ -124,18 +125,18 @@ def evaluate_steering(
         | options
         | {"seed": seed}
     )
-    shown = not options.get("chat") if judge_prompt is None else judge_prompt
+    chat = options.get("chat") or are_rendered(host_of(model), starts)
+    shown = not chat if judge_prompt is None else judge_prompt
 
     def judged(hooks: Any = (), before: str = "") -> np.ndarray:
         endings = generate(
-            model, [before + prompt for prompt in starts], hooks=[*background, *hooks], **options
+            model, prefixed(host_of(model), starts, before), hooks=[*background, *hooks], **options
         )
         return _scores(
             judge, [prompt * shown + ending for prompt, ending in zip(starts, endings, strict=True)]
         )
 
-    reading = {name: options[name] for name in ("chat", "bos") if name in options}
-    meter = Meter(model, neutral, hooks=background, **reading)
+    meter = Meter(model, neutral, chat=chat, bos=options.get("bos", True), hooks=background)
     settings = [_Setting("unsteered", 0, np.nan, 0.0, 0.0, judged())]
     grid = [
         (name, sign, size)
