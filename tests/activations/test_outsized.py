@@ -70,6 +70,15 @@ def test_a_mixture_is_fitted_on_the_ordinary_rows_unless_length_is_the_concept()
     assert (by_length.n_outsized_, by_length.score(SPIKED, kept.numpy())) == (0, 1)
 
 
+def test_they_are_found_also_where_they_are_the_majority():
+    acts, conca = tiny.token_rows(), tiny.conca(width=24)
+    most = torch.arange(len(acts)) % 5 < 3
+    spiked = tml.Activations(acts.tensor * (1 + 19 * most[:, None]), acts.origin, "tokens", acts.rows)
+    wanted = conca.evaluate(acts[~most]) | {"outsized_rows": 0.6}
+    assert conca.evaluate(spiked) == pytest.approx(wanted, rel=1e-3)
+    assert list(conca.evaluate(spiked[most])) == ["mse", "fvu"]
+
+
 def test_top_contexts_of_dense_codes_are_not_the_outsized_rows(plain):
     acts = tiny.token_rows()
     rows = acts.tensor.clone()

@@ -8,9 +8,10 @@ import tokmix_lens as tml
 pytestmark = pytest.mark.filterwarnings("ignore:.*truncated")
 SEEN, UNSEEN = tiny.corpus(40), tiny.unseen(40)
 DATA = {
-    "memory": lambda m, folder: tml.capture(m, SEEN, 1, pool="tokens")[::-1],
+    "memory": lambda m, folder: tml.capture(m, SEEN, 1, pool="tokens")[::-1][::2],
     "cut": lambda m, folder: tml.capture(m, SEEN, 1, pool="tokens", pack="cut", max_length=12, bos=False),
     "store": lambda m, folder: tml.capture(m, SEEN, 1, pool="tokens", pack="join", to=folder, max_length=16),
+    "part of a store": lambda m, folder: tml.capture(m, SEEN, 1, pool="tokens", to=folder)[1::3],
     "stream": lambda m, folder: tml.stream(m, SEEN, 1, max_length=8, memory=200 * 4 * tiny.D_MODEL),
     "batches": lambda m, folder: [tml.capture(m, SEEN[i::2], 1, pool="tokens") for i in (0, 1)],
 }

@@ -67,8 +67,8 @@ class Standardiser:
     ) -> None:
         self._origin, self._clip = feed.origin, clip
         sample = self._as_seen(feed.sample.to(device))
-        self._usual = usual_norm(sample) if shorten else None
-        sample = without_outsized(sample)
+        self._usual = usual_norm(sample.norm(dim=1), feed.origin) if shorten else None
+        sample = without_outsized(sample, feed.origin)
         self.centre = sample.mean(dim=0)
         self.scale = (sample - self.centre).square().mean().sqrt()
         if not 0 < self.scale < torch.inf:

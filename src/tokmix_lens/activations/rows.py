@@ -1,6 +1,7 @@
 """Activations in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, serve
-from tokmix_lens.activations.text_hashes import sums_by_text
+from tokmix_lens.activations.text_hashes import WholeTexts, sums_in_parts
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
@@ -24,6 +25,9 @@ class Activations:
     Indexing selects rows and keeps the origin, so scikit-learn can split one like an array.
     `n_truncated` says how many texts were cut to fit.
     """
+
+    _picked_from: WholeTexts | None = None
+    _own_texts: WholeTexts | None = None
 
     def __init__(
         self,
@@ -68,9 +72,11 @@ class Activations:
                 raise IndexError("Activations are indexed by row alone. Index .tensor to select columns.")
             key = key[0]
         chosen = _row_numbers(key, len(self))
-        return Activations(
+        picked = Activations(
             self.take(chosen), self.origin, self.pool, self._describe(chosen), self.n_truncated
         )
+        picked._picked_from = self._whole_texts()
+        return picked
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.tensor.numpy(), dtype=dtype, copy=copy)
@@ -114,8 +120,18 @@ class Activations:
 
     def text_sums(self) -> Iterator[pd.Series]:
         """Each text's hash, in parts. No activation is read."""
-        for start in range(0, len(self), 2**22):
-            yield sums_by_text(self._describe(np.arange(start, min(start + 2**22, len(self)))))
+        if self._picked_from is None:
+            return sums_in_parts(self._describe, len(self))
+        return iter([self._picked_from.of(self.rows["text"])])
+
+    def _whole_texts(self) -> WholeTexts:
+        """Shared by all that is picked from these rows. It does not keep their activations alive."""
+        if self._picked_from is None and self._own_texts is None:
+            self._own_texts = WholeTexts(partial(sums_in_parts, self._describer(), len(self)))
+        return self._picked_from or self._own_texts  # type: ignore[return-value]
+
+    def _describer(self) -> Callable[[Numbers], pd.DataFrame]:
+        return self._rows.take
 
     def _describe(self, numbers: Numbers) -> pd.DataFrame:
         return self._rows.iloc[numbers].reset_index(drop=True)

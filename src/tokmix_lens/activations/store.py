@@ -1,7 +1,7 @@
 """Activations on disk."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +68,9 @@ class Store(Activations):
 
     def by_text(self) -> tuple[Numbers, None]:
         return self._text_ends, None
+
+    def _describer(self) -> Callable[[Numbers], pd.DataFrame]:
+        return self._describe
 
     def _describe(self, numbers: Numbers) -> pd.DataFrame:
         ascending, back = np.unique(numbers, return_inverse=True)

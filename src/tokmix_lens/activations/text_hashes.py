@@ -4,7 +4,7 @@ A text's hash is the sum of a hash of each token with its position. So it can be
 order, and a text that was cut for training is found among the running sums of the whole one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,26 @@ def sums_by_text(rows: pd.DataFrame) -> pd.Series:
     rows = rows[rows["position"] > 0]
     terms = _terms(rows["token_id"].to_numpy(), rows["position"].to_numpy())
     return pd.Series(terms).groupby(rows["text"].to_numpy()).sum()
+
+
+class WholeTexts:
+    """The hashes of the texts that some rows were picked from. They are computed when first needed."""
+
+    def __init__(self, sums: Callable[[], Iterable[pd.Series]]) -> None:
+        self._sums = sums
+        self._hashes: pd.Series | None = None
+
+    def of(self, texts: pd.Series) -> pd.Series:
+        """Those of the texts with these numbers."""
+        if self._hashes is None:
+            self._hashes = pd.concat(self._sums()).groupby(level=0).sum()
+        return self._hashes[self._hashes.index.isin(texts)]
+
+
+def sums_in_parts(describe: Callable[[np.ndarray], pd.DataFrame], n: int) -> Iterator[pd.Series]:
+    """`sums_by_text` of `n` rows, a few million at a time."""
+    for start in range(0, n, 2**22):
+        yield sums_by_text(describe(np.arange(start, min(start + 2**22, n))))
 
 
 def text_hashes(parts: Iterable[pd.Series]) -> Hashes:

@@ -62,7 +62,7 @@ def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictio
         `"untrained-data"`, the default ConCA at its first step, whose encoder is some of the rows.
     """
     feed = feed_of(data)
-    rows = Standardiser(feed, _CPU)(without_outsized(feed.sample)).double()
+    rows = Standardiser(feed, _CPU)(without_outsized(feed.sample, feed.origin)).double()
     covariance, flat = rows.T @ rows / len(rows), feed.origin.flat_direction() if feed.origin else None
     # Along a LayerNorm's flat direction there is only rounding, which must not become a code.
     variances, axes = torch.linalg.eigh(covariance if flat is None else covariance - flat.outer(flat))

@@ -158,5 +158,5 @@ class Run:
         if not self.config.normalises_by_batch:
             return None
         ours = self.config.objective == "posterior"
-        rows = self.units(without_outsized(self._sample) if ours else self._sample)
+        rows = self.units(without_outsized(self._sample, self.origin) if ours else self._sample)
         return rows.mean(dim=0), rows.T.cov(correction=0).reshape(rows.shape[1], rows.shape[1])

@@ -1,5 +1,6 @@
 """Load a pretrained model by name."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,8 @@ def load_model(
         **kwargs: Passed to the host's loader.
     """
     check_choice("host", host, ("transformer_lens", "nnsight", "transformers"))
+    if os.path.isdir(name):  # So that it can never pass for a Hub id, whatever the working directory becomes.
+        name = os.path.abspath(name)
     if device is None and "device_map" not in kwargs:
         device = str(default_device())
     if host == "transformer_lens":

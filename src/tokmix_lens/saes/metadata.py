@@ -36,13 +36,15 @@ class Expectations:
         kwargs = metadata.get("model_from_pretrained_kwargs") or {}
         bos, origin = metadata.get("prepend_bos"), metadata.get("tokmix_origin")
         positions, length = slice(*metadata.get("seqpos_slice") or [None]), metadata.get("context_size")
+        if length or (positions.stop or 0) > 0:
+            length = positions.indices(length or positions.stop)[1]
         listed_under = str(metadata.get("neuronpedia_id")).partition("/")[0]
         return cls(
             model=_MISNAMED.get(listed_under, metadata.get("model_name")),
             site=_site_of(metadata.get("hook_name")),
             centred=bool(kwargs.get("center_writing_weights")),
             folded=bool(kwargs.get("fold_ln")),
-            tokenisation={"bos": bos is None or bos, "max_length": length and positions.indices(length)[1]},
+            tokenisation={"bos": bos is None or bos, "max_length": length},
             origin=origin and Origin.from_json(origin),
             positions=positions,
         )
@@ -50,7 +52,8 @@ class Expectations:
     def check_positions(self) -> None:
         """Refuse an SAE that has never seen some of the positions that we would give it."""
         start, step = self.positions.start, self.positions.step
-        if start not in (None, 0, 1) or step not in (None, 1):
+        unplaced_end = self.positions.stop is not None and not self.tokenisation["max_length"]
+        if start not in (None, 0, 1) or step not in (None, 1) or unplaced_end:
             raise ValueError(
                 f"This SAE was trained with seqpos_slice={(start, self.positions.stop, step)}, and we use "
                 "every position after the first. To use it on all of those anyway, set "

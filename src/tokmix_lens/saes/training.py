@@ -81,7 +81,7 @@ def train_sae(
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(seed)
         sae = _untrained(kind, len(units.centre), width, steps, options).to(place)
-    sae.b_dec.data = units(without_outsized(feed.sample)).mean(dim=0)
+    sae.b_dec.data = units(without_outsized(feed.sample, origin)).mean(dim=0)
     schedule: dict[str, Any] = {
         "lr_warm_up_steps": min(warmup, steps // 2),
         "lr_decay_steps": steps // 5 * decay,

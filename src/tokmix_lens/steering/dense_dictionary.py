@@ -63,7 +63,8 @@ class DenseDictionary(Dictionary):
         place = self.decoder.device.type
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(place, enabled=False):
             self.refresh()
-            self.code_quantiles, self.code_vectors = self._measured(without_outsized(sample_for(self, x)))
+            rows = without_outsized(sample_for(self, x), self.origin)
+            self.code_quantiles, self.code_vectors = self._measured(rows)
 
     def readout(self, codes: list[int]) -> Readout:
         """How these codes depend on a row."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tokmix_lens.activations.feed import SAMPLE_ROWS
 from tokmix_lens.activations.live import Live
-from tokmix_lens.activations.outsized import is_outsized
+from tokmix_lens.activations.outsized import is_outsized, usual_norm
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count, check_finite
 
@@ -28,7 +28,8 @@ def batches_for(dictionary: Any, x: Any, batch_size: int) -> Iterator[Float[Tens
 
 def outsized_among(dictionary: Any, x: Any) -> Bool[Tensor, "n"]:
     """Which rows of `x` are outsized."""
-    return is_outsized(torch.cat([rows.norm(dim=1).cpu() for rows in batches_for(dictionary, x, 4096)]))
+    norms = torch.cat([rows.norm(dim=1).cpu() for rows in batches_for(dictionary, x, 4096)])
+    return is_outsized(norms, usual_norm(norms, dictionary.origin or getattr(x, "origin", None)))
 
 
 def sample_for(dictionary: Any, x: Any) -> Float[Tensor, "n d_model"]:
