@@ -43,7 +43,8 @@ def multiplies_bfloat16(device: torch.device) -> bool:
 
 def sorted_rows(matrix: Float[Tensor, "m n"]) -> Float[Tensor, "m n"]:
     """Each row in ascending order. On a CPU, numpy's sort is ten times as fast as torch's."""
-    return torch.from_numpy(np.sort(matrix.contiguous().numpy())) if matrix.is_cpu else matrix.sort().values
+    matrix = matrix.contiguous()
+    return torch.from_numpy(np.sort(matrix.numpy())) if matrix.is_cpu else matrix.sort().values
 
 
 class OneDnnLinear(TorchFunctionMode):

@@ -132,8 +132,8 @@ class Meter:
         inputs, touched = {}, {}
         with hooked_for_call(self._model, self._hooks, hooks), self._host.evaluating():
             for tokens, prompt in batches(self._host, [text.ids for text in texts], "right", None):
-                assert prompt.rows is not None
                 prompt = replace(prompt, lengths=lengths)
+                assert prompt.rows is not None
                 grid = Pass(prompt, 0, (len(tokens.ids), prompt.width), tokens.mask).grid(tokens.ids.device)
                 chosen = torch.zeros_like(grid.real)
                 for hook in hooks:
