@@ -26,9 +26,8 @@ def inputs(model, cache):
         pairs = tml.evals.capture_pairs(
             model, Path(os.environ["TOKMIX_DATA"]) / "counterfactual_pairs.csv", site="final"
         )
-        torch.save(
-            (pairs, tml.evals.capture_tasks(model, dict(tasks[1::2]), site="final", max_length=64)), cache
-        )
+        sizes = {"n_train": 128, "n_test": 128, "max_length": 128}
+        torch.save((pairs, tml.evals.capture_tasks(model, dict(tasks[1::2]), site="final", **sizes)), cache)
     return torch.load(cache, weights_only=False)
 
 

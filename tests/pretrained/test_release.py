@@ -63,14 +63,15 @@ def test_the_release_workflow(gpt2, tmp_path, monkeypatch):
     tiny.assert_close(tml.from_sae_lens(RELEASE, HOOK, model=gpt2).encode(acts), wanted, 2e-3)
     tiny.assert_differs(released.encode(acts.tensor), wanted)
 
-    conca = tml.train_conca(acts, tml.ConCAConfig(width=1024, steps=150, batch_size=512))
+    # Narrower than the model: a wider ConCA's decoder inverts its encoder, whatever that has learned.
+    conca = tml.train_conca(acts, tml.ConCAConfig(width=256, steps=150, batch_size=512))
     pairs = tml.read_pairs().groupby("concept").head(8)[:40]
     with pytest.warns(UserWarning, match="too few for a covariance"):
         table = tml.compare({"conca": conca, "sae": sae}, gpt2, TEXTS[200:], pairs=pairs, max_tokens=400)
     found = table.set_index(["dictionary", "metric"]).value
-    # ConCA's encoder is linear and wider than the model, so its least-squares decoder inverts it.
-    assert max(found["neurons", "fvu"], found["conca", "fvu"]) < 1e-6 < found["sae", "fvu"] < 1
-    assert found["conca", "top1_match"] > found["untrained", "top1_match"]
+    assert found["neurons", "fvu"] < 1e-6 < found["sae", "fvu"] < 1
+    assert 0.01 < found["conca", "fvu"] < 0.6 * found["untrained 256", "fvu"]
+    assert found["untrained 256", "top1_match"] + 0.15 < found["conca", "top1_match"] < 1
     assert 1 < found["sae", "l0"] < 512
 
 
