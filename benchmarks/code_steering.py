@@ -18,8 +18,8 @@ from sklearn.pipeline import make_pipeline
 
 import tokmix_lens as tml
 from real_data import corpus, read
-from tokmix_lens.core.statistics import share_interval
 from tokmix_lens.data.corpus import Corpus
+from tokmix_lens.stats.intervals import share_interval
 
 SIZE = {"width": 2048, "steps": 1200, "batch_size": 1024}
 LANGUAGES, KLS, N_PROMPTS = ("French", "German", "Spanish", "Chinese"), (0.5, 1.0), 64

@@ -14,8 +14,8 @@ import torch
 
 import tokmix_lens as tml
 from real_data import corpus
-from tokmix_lens.core.statistics import ratio_interval
 from tokmix_lens.data.corpus import Corpus
+from tokmix_lens.stats.intervals import ratio_interval
 
 SIZE, SEEDS = {"width": 2048, "steps": 1200, "batch_size": 1024}, range(3)
 

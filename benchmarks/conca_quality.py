@@ -11,7 +11,7 @@ import torch
 
 import tokmix_lens as tml
 from real_data import corpus
-from tokmix_lens.activations.feed import feed_of
+from tokmix_lens.activations.training_data import feed_of
 from tokmix_lens.conca.run import Run
 from tokmix_lens.data.corpus import Corpus
 

@@ -21,7 +21,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def ours(rows, width, onednn=True, **changes):
-    from tokmix_lens.activations.feed import feed_of
+    from tokmix_lens.activations.training_data import feed_of
     from tokmix_lens.conca.run import Run
 
     torch.backends.mkldnn.enabled = onednn

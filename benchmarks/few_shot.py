@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 import tokmix_lens as tml
 from real_data import read
 from timing import race
-from tokmix_lens.evals.probing import SHOTS, drawn_rows
+from tokmix_lens.evals.task_metrics import SHOTS, drawn_rows
 
 
 def scikit_learn(dictionary, tasks):

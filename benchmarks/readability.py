@@ -16,8 +16,8 @@ from wordfreq import word_frequency
 
 import tokmix_lens as tml
 from real_data import read
-from tokmix_lens.data.splits import subsample
-from tokmix_lens.mixture import find
+from tokmix_lens.stats.splits import subsample
+from tokmix_lens.studies import find_mixture
 
 MODELS = {"gpt2": "gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TASKS = [
@@ -55,7 +55,7 @@ def share(probe, right):
 
 def measure(model, name, data, acts):
     """find_mixture with its defaults, on activations that are captured once for all seeds."""
-    find.capture = lambda *_, **__: acts
+    find_mixture.capture = lambda *_, **__: acts
     right = {"sentiment_short": right_sign, "language": right_language}.get(name)
     for seed in SEEDS:
         found = tml.find_mixture(

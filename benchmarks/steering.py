@@ -12,8 +12,8 @@ import tokmix_lens as tml
 from judge import PROMPTS, positive
 from readability import MODELS, SEEDS, TUNING_ROWS
 from real_data import read
-from tokmix_lens.mixture import find
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
+from tokmix_lens.studies import find_mixture
 
 
 def directions(model, folder):
@@ -26,7 +26,7 @@ def directions(model, folder):
         data[TUNING_ROWS:].reset_index(drop=True),
         {site: a[TUNING_ROWS:] for site, a in stores.items()},
     )
-    find.capture, y, found = (
+    find_mixture.capture, y, found = (
         lambda *_, **__: acts,
         torch.tensor(data["label"].to_numpy() == "positive").long(),
         {},

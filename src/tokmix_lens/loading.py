@@ -8,8 +8,8 @@ from tokmix_lens.activations.store import Store
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.core import saving
 from tokmix_lens.core.hub import located
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.measure import check_belongs
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.origins import check_belongs
 from tokmix_lens.steering.control_vectors import from_gguf
 from tokmix_lens.steering.direction import Direction
 

@@ -7,7 +7,7 @@ import conca_formula
 import tiny
 import tokmix_lens as tml
 from tiny import assert_close, assert_same_weights, settings, trained
-from tokmix_lens.activations.feed import feed_of
+from tokmix_lens.activations.training_data import feed_of
 from tokmix_lens.conca.config import NORMS, SURROGATES
 from tokmix_lens.conca.run import Run
 from tokmix_lens.core import saving

@@ -10,7 +10,7 @@ import tokmix_lens as tml
 from planted import noise
 from tokmix_lens.conca.posterior import posterior_step, start_from
 from tokmix_lens.conca.weights import Weights, share_of
-from tokmix_lens.core.ranks import ALONE
+from tokmix_lens.core.torchrun import ALONE
 
 SMALL = {"width": 96, "batch_size": 256, "steps": 20, "warmup": 5}
 

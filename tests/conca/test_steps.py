@@ -11,7 +11,7 @@ from tokmix_lens.conca.config import NORMS, SURROGATES
 from tokmix_lens.conca.plain import plain_step
 from tokmix_lens.conca.run import choose_step
 from tokmix_lens.conca.weights import Weights, initial_weights, share_of
-from tokmix_lens.core.ranks import Ranks
+from tokmix_lens.core.torchrun import Ranks
 
 
 def problem(config, d_model, dtype=torch.float64):

@@ -14,7 +14,7 @@ from sklearn.preprocessing import StandardScaler
 
 import tiny
 import tokmix_lens as tml
-from tokmix_lens.mixture.find import _best_site
+from tokmix_lens.studies.find_mixture import _best_site
 
 Mood = enum.Enum("Mood", "SAD CALM GLAD")
 

@@ -15,11 +15,11 @@ import tokmix_lens as tml
 from paper_recipe import fit_dense_recipe
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.mixture.baselines import Labelled, difference_in_means
-from tokmix_lens.mixture.logistic import Logistic, fit_weights
 from tokmix_lens.mixture.readability import readability
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import select_tokens
 from tokmix_lens.mixture.solver import solve
+from tokmix_lens.stats.logistic import Logistic, fit_weights
 
 
 def problem(seed, n=200, width=12, vocab=40, classes=3):

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 import tokmix_lens as tml
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.measure import model_origin
-from tokmix_lens.studies.workspace import opened
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.origins import model_origin
+from tokmix_lens.studies.study_folder import opened
 
 
 def test_a_label_that_is_a_number_is_written_as_one(tmp_path):

@@ -6,7 +6,7 @@ import lens_saes
 import tiny
 import tokmix_lens as tml
 from planted import values
-from tokmix_lens.evals.intervals import scores
+from tokmix_lens.evals.item_scores import scores
 from tokmix_lens.studies import compare
 from tokmix_lens.studies.verdicts import judged
 

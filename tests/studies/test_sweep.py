@@ -10,7 +10,7 @@ from sklearn.preprocessing import normalize
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import partition
+from tokmix_lens.stats.splits import partition
 from tokmix_lens.studies import sweep as sweeping
 
 

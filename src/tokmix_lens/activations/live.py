@@ -8,7 +8,7 @@ import pandas as pd
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.origin import Origin
-from tokmix_lens.core.ranks import ALONE, Ranks
+from tokmix_lens.core.torchrun import ALONE, Ranks
 
 
 class Pending(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from tokmix_lens.cli import dictionaries, directions, reproduce, training
+from tokmix_lens.cli import dictionary_commands, direction_commands, reproduce_commands, training_commands
 
 app = typer.Typer(
     help="Find concepts in a language model, as readable tokens or as a dictionary, and steer with them.",
@@ -18,11 +18,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for _command in (
-    *(directions.demo, directions.probe, directions.steer, directions.export),
-    *(training.capture, training.train, dictionaries.compare, dictionaries.browse),
+    *(direction_commands.demo, direction_commands.probe, direction_commands.steer, direction_commands.export),
+    *(
+        training_commands.capture,
+        training_commands.train,
+        dictionary_commands.compare,
+        dictionary_commands.browse,
+    ),
 ):
     app.command()(_command)
-app.add_typer(reproduce.app, name="reproduce")
+app.add_typer(reproduce_commands.app, name="reproduce")
 
 _USAGE_ERROR: Any = typer.BadParameter.__base__
 _OPTIONS = (

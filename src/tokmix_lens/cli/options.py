@@ -38,9 +38,9 @@ def output(as_json: bool) -> Iterator[dict[str, Any]]:
     with redirect_stdout(io.StringIO()) if as_json else nullcontext():
         yield result
     if as_json and result:
-        from tokmix_lens.core import spreadsheets
+        from tokmix_lens.core import table_files
 
-        print(spreadsheets.as_json(result))
+        print(table_files.as_json(result))
 
 
 @contextmanager

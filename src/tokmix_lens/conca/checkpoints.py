@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tokmix_lens.activations.feed import Feed
+from tokmix_lens.activations.training_data import Feed
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.run import Run
 

@@ -7,14 +7,14 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from tokmix_lens.activations.feed import Feed, Standardiser, feed_of
 from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.activations.training_data import Feed, Standardiser, feed_of
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.run import Run
-from tokmix_lens.steering.dense_dictionary import DenseDictionary
-from tokmix_lens.steering.dictionary import Dictionary, Rows
-from tokmix_lens.steering.reach import Readout
+from tokmix_lens.dictionaries.clamping import Readout
+from tokmix_lens.dictionaries.dense_dictionary import DenseDictionary
+from tokmix_lens.dictionaries.dictionary import Dictionary, Rows
 
 NAMES = ("neurons", "pca", "untrained", "untrained-covariance", "untrained-data")
 _CPU = torch.device("cpu")

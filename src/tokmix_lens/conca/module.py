@@ -19,9 +19,9 @@ from tokmix_lens.core import saving
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
-from tokmix_lens.steering.dense_dictionary import DenseDictionary
-from tokmix_lens.steering.dictionary import Rows
-from tokmix_lens.steering.reach import Readout, RowScales
+from tokmix_lens.dictionaries.clamping import Readout, RowScales
+from tokmix_lens.dictionaries.dense_dictionary import DenseDictionary
+from tokmix_lens.dictionaries.dictionary import Rows
 
 KIND = "conca"
 _WEIGHTS = ("centre", "encoder", "bias", "gain", "shift", "decoder", "offset")

@@ -8,8 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.optim.adam import adam
 
-from tokmix_lens.activations.feed import Feed, Rows, Standardiser
 from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.activations.training_data import Feed, Rows, Standardiser
 from tokmix_lens.conca.collapsed import collapsed_step
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.module import ConCA
@@ -18,7 +18,7 @@ from tokmix_lens.conca.posterior import best_decoder, posterior_step, start_from
 from tokmix_lens.conca.weights import Weights, initial_weights, share_of
 from tokmix_lens.core.checks import check_memory
 from tokmix_lens.core.kernels import multiplies_bfloat16, product
-from tokmix_lens.core.ranks import ALONE, Ranks
+from tokmix_lens.core.torchrun import ALONE, Ranks
 
 _ADAM: dict[str, Any] = {
     "beta1": 0.9,

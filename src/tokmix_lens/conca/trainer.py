@@ -16,15 +16,15 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from tokmix_lens.activations.feed import Feed, feed_of
+from tokmix_lens.activations.training_data import Feed, feed_of
 from tokmix_lens.conca import checkpoints, posterior
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import KIND, ConCA
 from tokmix_lens.conca.run import Run
 from tokmix_lens.conca.surrogates import penalty
-from tokmix_lens.core import ranks, saving
+from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_count
-from tokmix_lens.steering.reconstruction import batches_for
+from tokmix_lens.dictionaries.row_errors import batches_for
 
 _CHECKPOINT_SECONDS = 300
 _DIVERGED = 10
@@ -78,11 +78,11 @@ def train_conca(
     check_count("eval_every", eval_every)
     if checkpoint_every is not None:
         check_count("checkpoint_every", checkpoint_every)
-    team, folder = ranks.join(), None if to is None else Path(to).expanduser()
+    team, folder = torchrun.join(), None if to is None else Path(to).expanduser()
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
-        place = torch.device(ranks.default_device() if device is None else device)
+        place = torch.device(torchrun.default_device() if device is None else device)
         stack.enter_context(torch.autocast(place.type, enabled=False))
         if folder is not None and team.leads:
             stack.enter_context(saving.locked(folder, KIND))

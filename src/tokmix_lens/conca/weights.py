@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.core.kernels import product
-from tokmix_lens.core.ranks import Ranks
+from tokmix_lens.core.torchrun import Ranks
 
 
 class Weights(NamedTuple):

@@ -1,1 +1,1 @@
-"""Labelled texts: reading them and splitting them."""
+"""Readers of users' files: labelled texts, word pairs and corpora."""

@@ -11,7 +11,7 @@ import pandas as pd
 from tokmix_lens.core.checks import listing
 from tokmix_lens.data.delimited import Padded
 from tokmix_lens.data.labels import composed
-from tokmix_lens.data.sheets import Sheet, sheet_of
+from tokmix_lens.data.tables import Sheet, sheet_of
 
 _USUAL_NAMES = {
     "text": ("text", "sentence", "prompt", "statement"),

@@ -13,7 +13,7 @@ from tokmix_lens.core.checks import listing
 from tokmix_lens.data.examples import sentiment_examples
 from tokmix_lens.data.labelled import group_names, read_labelled
 from tokmix_lens.data.labels import as_column, composed
-from tokmix_lens.data.splits import halve_units, say_joined, units_of
+from tokmix_lens.stats.splits import halve_units, say_joined, units_of
 
 _FEWEST = 4
 Reader = Callable[[list[str]], list[Any]]

@@ -5,13 +5,13 @@ Each returns a row for each `metric`, with its `value`, a 95% interval from `low
 rows. `detail=True` gives a row for each concept, text or task instead.
 """
 
-from tokmix_lens.evals.alignment import align
-from tokmix_lens.evals.concepts import mpc, pair_auc, rank_fraction
+from tokmix_lens.evals.captured_inputs import ConceptRows, TaskRows, capture_pairs, capture_tasks
+from tokmix_lens.evals.code_matching import align
 from tokmix_lens.evals.diagnostics import diversity, sufficiency, tsne
-from tokmix_lens.evals.inputs import ConceptRows, TaskRows, capture_pairs, capture_tasks
-from tokmix_lens.evals.probing import few_shot, shifted, sparse_probing
-from tokmix_lens.evals.rebuilding import reconstruction
-from tokmix_lens.evals.splicing import fidelity
+from tokmix_lens.evals.fidelity import fidelity
+from tokmix_lens.evals.pair_metrics import mpc, pair_auc, rank_fraction
+from tokmix_lens.evals.reconstruction import reconstruction
+from tokmix_lens.evals.task_metrics import few_shot, shifted, sparse_probing
 
 __all__ = [
     "ConceptRows",

@@ -7,12 +7,12 @@ import torch
 from sklearn.manifold import TSNE
 
 from tokmix_lens.core.checks import check_count
-from tokmix_lens.core.statistics import POSITIVE, ratio_interval
 from tokmix_lens.core.unembedding import Unembedding
-from tokmix_lens.evals import logistic
-from tokmix_lens.evals.inputs import ConceptRows, TaskRows, as_seen, checked, codes_of
-from tokmix_lens.evals.intervals import SUMMARY, scores, summarised
-from tokmix_lens.steering.dictionary import Dictionary
+from tokmix_lens.dictionaries.dictionary import Dictionary
+from tokmix_lens.evals.captured_inputs import ConceptRows, TaskRows, as_seen, checked, codes_of
+from tokmix_lens.evals.item_scores import SUMMARY, scores, summarised
+from tokmix_lens.stats import wide_logistic
+from tokmix_lens.stats.intervals import POSITIVE, ratio_interval
 
 
 def diversity(head: Unembedding, *, candidates: int = 16384, draws: int = 3, seed: int = 0) -> pd.DataFrame:
@@ -64,11 +64,11 @@ def sufficiency(
         x, found = torch.cat([as_seen(concept.source), as_seen(concept.target)]), []
         for pairs in concept.splits(0.7, check_count("splits", splits), random):
             train, test = (np.append(part, part + n) for part in pairs)
-            own, other = logistic.kernels(x[train], x[test])
+            own, other = wide_logistic.kernels(x[train], x[test])
             y = torch.from_numpy(
                 (np.arange(2 * n) >= n) ^ np.tile([np.zeros(n, bool), random.permutation(n) < n // 2], 2)
             )
-            logits = logistic.fit(own, y[:, train], c).logits(other)
+            logits = wide_logistic.fit(own, y[:, train], c).logits(other)
             bits = torch.distributions.Bernoulli(logits=logits).entropy().mean(dim=1) / np.log(2)
             found.append(torch.cat([bits, ((logits > 0) == y[:, test]).double().mean(dim=1)]))
         if not found:
@@ -90,7 +90,7 @@ def tsne(dictionary: Dictionary, task: TaskRows, *, seed: int = 0) -> pd.DataFra
             f"Wanted one of the tasks that capture_tasks returns, but got a {type(task).__name__}."
         )
     z = codes_of(dictionary, task.test)
-    kernel = logistic.kernels(z, z[:1])[0]
+    kernel = wide_logistic.kernels(z, z[:1])[0]
     distances = (kernel.diagonal()[:, None] + kernel.diagonal() - 2 * kernel).clamp(min=0).sqrt().numpy()
     layout = TSNE(
         perplexity=min(30, (len(z) - 1) / 3), metric="precomputed", init="random", random_state=seed

@@ -1,1 +1,1 @@
-"""Everything that touches a model: attaching, hooking, tokenising, capturing and running."""
+"""A hook and the tokens that it acts on. Nothing here knows a model library."""

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, hook_name, parse_site
-from tokmix_lens.hooks.passes import Grid
 from tokmix_lens.hooks.positions import Positions
+from tokmix_lens.hooks.token_grid import Grid
 
 Stream = Float[Tensor, "batch pos d_model"]
 TRANSFER = "To use it there on purpose, pass transfer=True."

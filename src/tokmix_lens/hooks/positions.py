@@ -9,7 +9,7 @@ from jaxtyping import Bool, Shaped
 from torch import Tensor
 
 from tokmix_lens.core.checks import check_choice
-from tokmix_lens.hooks.passes import Grid
+from tokmix_lens.hooks.token_grid import Grid
 
 PositionsLike = str | int | Sequence[Any] | Tensor | np.ndarray
 _NAMES = ("all", "last", "prompt", "generated")

@@ -16,10 +16,10 @@ from tokmix_lens.core.checks import check_count, check_finite, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.measure import site_origins
-from tokmix_lens.mixture.pursuit import Sparse, by_budget, by_lasso
-from tokmix_lens.steering.dictionary import Codes, Dictionary
+from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
+from tokmix_lens.mixture.sparse_coding import Sparse, by_budget, by_lasso
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.origins import site_origins
 from tokmix_lens.steering.direction import Direction
 
 _CHANCE_DRAWS = 3

@@ -23,9 +23,9 @@ from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
 from tokmix_lens.data.labels import as_column, composed, number_labels
-from tokmix_lens.data.same_text import joined
-from tokmix_lens.mixture.paper import solve_paper
+from tokmix_lens.mixture.paper_recipe import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
+from tokmix_lens.stats.same_text import joined
 from tokmix_lens.steering.direction import Direction
 
 Rows = Activations | Float[Tensor, "n d_model"] | np.ndarray

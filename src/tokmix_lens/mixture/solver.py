@@ -12,10 +12,10 @@ from torch import Tensor
 from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.unembedding import Unembedding
-from tokmix_lens.mixture.logistic import fit_weights
 from tokmix_lens.mixture.readability import readability
 from tokmix_lens.mixture.ridge import choose_ridge
 from tokmix_lens.mixture.selection import CORE, select_tokens
+from tokmix_lens.stats.logistic import fit_weights
 
 _APART = 1.5
 

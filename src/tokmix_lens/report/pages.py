@@ -11,12 +11,12 @@ from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.core.spreadsheets import with_index
+from tokmix_lens.core.table_files import with_index
+from tokmix_lens.core.views import View, check_page, fragment, write_page
+from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.report import plots
-from tokmix_lens.report.html import View, check_page, fragment, write_page
 from tokmix_lens.report.summaries import summary
-from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.steering.direction import Direction
 
 _ROWS_SHOWN = 200

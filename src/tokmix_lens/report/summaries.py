@@ -6,9 +6,9 @@ import pandas as pd
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import size_text
+from tokmix_lens.core.views import View, fragment, place, shade
+from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.mixture.probe import TokenMixtureProbe
-from tokmix_lens.report.html import View, fragment, place, shade
-from tokmix_lens.steering.dictionary import Dictionary
 from tokmix_lens.steering.direction import Direction
 
 _TOKENS_SHOWN = 25

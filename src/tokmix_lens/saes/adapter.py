@@ -14,9 +14,9 @@ from torch import Tensor
 from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.dictionaries.dictionary import Dictionary, Inputs, Rows
+from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among
 from tokmix_lens.saes.metadata import Expectations, without_local_paths
-from tokmix_lens.steering.dictionary import Dictionary, Inputs, Rows
-from tokmix_lens.steering.reconstruction import batches_for, outsized_among
 
 KIND = "sae"
 _BY_ROW = ("layer_norm", "constant_norm_rescale")

@@ -10,11 +10,11 @@ import torch
 from sae_lens import SAE, TrainingSAE
 
 from tokmix_lens.core.site import parse_site
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.measure import model_origin, site_origins
+from tokmix_lens.dictionaries.dictionary import Dictionary
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.origins import model_origin, site_origins
 from tokmix_lens.saes.adapter import SAEDictionary, assembled
-from tokmix_lens.saes.export import ConCASAE
-from tokmix_lens.steering.dictionary import Dictionary
+from tokmix_lens.saes.exporting import ConCASAE
 
 
 def from_sae_lens(

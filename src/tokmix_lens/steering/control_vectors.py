@@ -18,8 +18,8 @@ from tokmix_lens.core.checks import listing
 from tokmix_lens.core.flags import check_flags
 from tokmix_lens.core.model_names import last_name, shareable_name
 from tokmix_lens.core.site import parse_site
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.slots import bind
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.hook_registry import bind
 from tokmix_lens.steering.direction import Direction
 from tokmix_lens.steering.strength import Steerable, as_directions
 

@@ -15,21 +15,21 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.capturing.capture import capture
 from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.capture import capture
 from tokmix_lens.hooks.hook import Edit, Hook, placed
-from tokmix_lens.hooks.measure import site_origins
 from tokmix_lens.hooks.positions import Positions, PositionsLike
-from tokmix_lens.hooks.prompts import Texts
-from tokmix_lens.hooks.slots import attached_hooks_aside, bind
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.hook_registry import attached_hooks_aside, bind
+from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.tokenising import Texts
 from tokmix_lens.steering.edits import SetComponent, Steer, axis
-from tokmix_lens.steering.sources import Source
-from tokmix_lens.steering.tokens import reweight
+from tokmix_lens.steering.patch_sources import Source
+from tokmix_lens.steering.token_weights import reweight
 
 
 class Direction(nn.Module):

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.hooks.hook import Edit, Stream
-from tokmix_lens.hooks.passes import Grid
 from tokmix_lens.hooks.positions import by_row
-from tokmix_lens.steering.sources import Source
+from tokmix_lens.hooks.token_grid import Grid
+from tokmix_lens.steering.patch_sources import Source
 
 STEPS_PER_NORM = 16
 """`alpha` of this size adds a vector as long as the typical residual."""

@@ -9,14 +9,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tokmix_lens.hooks.attach import hooked_for_call, host_of
-from tokmix_lens.hooks.batches import apply_head, batches, head_inputs
-from tokmix_lens.hooks.chats import ChatTemplate, content_of
 from tokmix_lens.hooks.hook import Hook
-from tokmix_lens.hooks.hosts.base import Host
-from tokmix_lens.hooks.passes import Pass
-from tokmix_lens.hooks.prompts import Texts, checked_items, encode
-from tokmix_lens.hooks.run import generate
+from tokmix_lens.hooks.token_grid import Pass
+from tokmix_lens.models.attach import hooked_for_call, host_of
+from tokmix_lens.models.batches import apply_head, batches, head_inputs
+from tokmix_lens.models.chat_templates import ChatTemplate, content_of
+from tokmix_lens.models.generation import generate
+from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.models.tokenising import Texts, checked_items, encode
 
 _LOGITS_AT_ONCE = 2**24
 _MOST_KEPT = 2**27

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.positions import PositionsLike
-from tokmix_lens.hooks.prompts import Texts, as_list
-from tokmix_lens.hooks.run import generate
-from tokmix_lens.hooks.slots import attached_hooks_aside
+from tokmix_lens.models.generation import generate
+from tokmix_lens.models.hook_registry import attached_hooks_aside
+from tokmix_lens.models.tokenising import Texts, as_list
 from tokmix_lens.steering.direction import Direction
 from tokmix_lens.steering.kl_meter import Meter, as_hooks
 

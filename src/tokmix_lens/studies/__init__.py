@@ -1,1 +1,1 @@
-"""The papers' experiments, as functions that return DataFrames."""
+"""A model and data in, an answer out."""

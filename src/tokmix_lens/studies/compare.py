@@ -10,21 +10,21 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from tokmix_lens import evals
+from tokmix_lens.capturing.capture import capture
+from tokmix_lens.capturing.packing import open_corpus
 from tokmix_lens.conca.controls import NAMES, controls
 from tokmix_lens.core.checks import listing
 from tokmix_lens.core.site import Site
-from tokmix_lens.data.pairs import read_pairs
-from tokmix_lens.data.splits import units_of
-from tokmix_lens.evals.probing import few_shot_parts, shifted_parts, sparse_probing_parts
-from tokmix_lens.evals.sharing import shared_reading
-from tokmix_lens.evals.unseen import check_unseen
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.capture import capture
-from tokmix_lens.hooks.decoding import decoded
-from tokmix_lens.hooks.prompts import Texts
-from tokmix_lens.hooks.slots import attached_hooks_aside
-from tokmix_lens.hooks.windows import open_corpus
-from tokmix_lens.steering.dictionary import Dictionary
+from tokmix_lens.data.word_pairs import read_pairs
+from tokmix_lens.dictionaries.dictionary import Dictionary
+from tokmix_lens.evals.shared_reading import shared_reading
+from tokmix_lens.evals.task_metrics import few_shot_parts, shifted_parts, sparse_probing_parts
+from tokmix_lens.evals.training_overlap import check_unseen
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.decoding import decoded
+from tokmix_lens.models.hook_registry import attached_hooks_aside
+from tokmix_lens.models.tokenising import Texts
+from tokmix_lens.stats.splits import units_of
 from tokmix_lens.studies.verdicts import judged
 
 _ON_PAIRS = ("pair_auc", "mpc", "rank_fraction")

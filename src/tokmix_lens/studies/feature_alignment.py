@@ -9,14 +9,14 @@ import torch
 from tqdm.auto import tqdm
 
 from tokmix_lens.core.checks import check_count
-from tokmix_lens.core.statistics import p_value
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import shuffled_labels
-from tokmix_lens.evals.nearest import Space
-from tokmix_lens.hooks.prompts import Texts
+from tokmix_lens.dictionaries.dictionary import Dictionary
+from tokmix_lens.evals.nearest_features import Space
 from tokmix_lens.mixture.baselines import SHUFFLED_LABELS
 from tokmix_lens.mixture.probe import TokenMixtureProbe
-from tokmix_lens.steering.dictionary import Dictionary
+from tokmix_lens.models.tokenising import Texts
+from tokmix_lens.stats.intervals import p_value
+from tokmix_lens.stats.splits import shuffled_labels
 from tokmix_lens.steering.direction import Direction
 from tokmix_lens.studies.token_checks import refitted, row_units
 

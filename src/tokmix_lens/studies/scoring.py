@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from tokmix_lens.studies.workspace import Workspace
+from tokmix_lens.studies.study_folder import Workspace
 
 _MEANING = 2  # Raise it whenever a kept table's columns, method or split change.
 

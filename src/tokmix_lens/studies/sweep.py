@@ -15,28 +15,28 @@ import torch
 from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.capturing.capture import capture, parse_sites
+from tokmix_lens.capturing.packing import ids_as_read
 from tokmix_lens.core.checks import check_choice, check_count, listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding, check_head
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.data.splits import partition
-from tokmix_lens.hooks.attach import host_of
-from tokmix_lens.hooks.capture import capture, parse_sites
-from tokmix_lens.hooks.decoding import decoded
-from tokmix_lens.hooks.head import unembedding
 from tokmix_lens.hooks.hook import Hook
-from tokmix_lens.hooks.hosts.base import Host
-from tokmix_lens.hooks.measure import model_origin
-from tokmix_lens.hooks.prompts import Texts, checked_items
-from tokmix_lens.hooks.slots import attached_hooks_aside
-from tokmix_lens.hooks.windows import ids_as_read
 from tokmix_lens.mixture.baselines import BASELINES, CONTROLS, DENSE_PROBE, MIXTURE, NON_NEGATIVE_L1
-from tokmix_lens.mixture.paper import epochs_for
+from tokmix_lens.mixture.paper_recipe import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.decoding import decoded
+from tokmix_lens.models.hook_registry import attached_hooks_aside
+from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.models.lm_head import unembedding
+from tokmix_lens.models.origins import model_origin
+from tokmix_lens.models.tokenising import Texts, checked_items
+from tokmix_lens.stats.splits import partition
 from tokmix_lens.studies.scoring import kept_scores
+from tokmix_lens.studies.study_folder import Workspace, digest, opened
 from tokmix_lens.studies.sweep_methods import BUDGETED, SITELESS, Fitter
 from tokmix_lens.studies.sweep_table import sweep_table
-from tokmix_lens.studies.workspace import Workspace, digest, opened
 
 PAPER_KS = (10, 100, 1000, 5000, 30000, "all")
 _PAPERS_NAMES = {"linear probe": DENSE_PROBE}

@@ -13,7 +13,6 @@ from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding, as_head
-from tokmix_lens.data.splits import PARTS, shuffled_labels
 from tokmix_lens.mixture import baselines
 from tokmix_lens.mixture.baselines import (
     DIFFERENCE_IN_MEANS,
@@ -31,8 +30,9 @@ from tokmix_lens.mixture.baselines import (
     Linear,
     Scorer,
 )
-from tokmix_lens.mixture.paper import solve_paper
+from tokmix_lens.mixture.paper_recipe import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
+from tokmix_lens.stats.splits import PARTS, shuffled_labels
 
 BUDGETED = (MIXTURE, RANDOM_TOKENS, SHUFFLED_LABELS, GAUSSIAN_HEAD, ROTATED_HEAD)
 SITELESS = (TEXT_LENGTH, MAJORITY_CLASS)

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from tokmix_lens.core.statistics import lead_interval, retained_interval
-from tokmix_lens.mixture.accuracy import accuracies
 from tokmix_lens.mixture.baselines import BASELINES, CONTROLS, DENSE_PROBE, MIXTURE, RECIPE, SOLVERS
+from tokmix_lens.stats.accuracy import accuracies
+from tokmix_lens.stats.intervals import lead_interval, retained_interval
 from tokmix_lens.studies.sweep_methods import BUDGETED
 
 SATURATED = 0.95

@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import read_rows
 from tokmix_lens.core.checks import check_count, listing
-from tokmix_lens.core.statistics import lead_interval, p_value, share_interval
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.data.labels import as_column, number_labels
-from tokmix_lens.data.splits import draw_units, units_of, with_groups
-from tokmix_lens.hooks.prompts import Texts, as_list
 from tokmix_lens.mixture.probe import Rows, TokenMixtureProbe
+from tokmix_lens.models.tokenising import Texts, as_list
+from tokmix_lens.stats.intervals import lead_interval, p_value, share_interval
+from tokmix_lens.stats.splits import draw_units, units_of, with_groups
 
 _MOST_TOKENS = 10_000
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tokmix_lens.evals.intervals import interval_of, range_of, summarised
+from tokmix_lens.evals.item_scores import interval_of, range_of, summarised
 
 # Each metric's unit, and whether more is better (1), less is (-1), or it gets no verdict (0).
 # One that is not here gets none. One that rests on labels may get one only if it is at chance without them.

@@ -3,9 +3,16 @@
 Bars are 95% intervals. A table with several tasks or solvers gets a panel for each.
 """
 
-from tokmix_lens.report.plots.dictionaries import ablation, comparison, diversity, sufficiency, training, tsne
-from tokmix_lens.report.plots.interventions import patching, steering
-from tokmix_lens.report.plots.mixtures import (
+from tokmix_lens.report.plots.dictionary_plots import (
+    ablation,
+    comparison,
+    diversity,
+    sufficiency,
+    training,
+    tsne,
+)
+from tokmix_lens.report.plots.intervention_plots import patching, steering
+from tokmix_lens.report.plots.mixture_plots import (
     accuracy_by_k,
     accuracy_by_layer,
     alignment,

@@ -1,0 +1,271 @@
+"""Turn a tensor, `Activations`, a store or a live model into what a trainer needs."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tokmix_lens.activations.live import Live
+from tokmix_lens.activations.outsized import shortened, usual_norm, without_outsized
+from tokmix_lens.activations.read_record import END, Mark, Trail, mark_of_key, mark_of_rows
+from tokmix_lens.activations.rows import Activations, Numbers, read_rows
+from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, pile_rows, serve
+from tokmix_lens.activations.text_hashes import sums_by_text, text_hashes
+from tokmix_lens.core.checks import check_finite
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.torchrun import ALONE, Ranks
+
+Rows = Float[Tensor, "n d_model"]
+_WHAT = "The training rows"
+_MOST_HELD_OUT = 8192
+SAMPLE_ROWS = 16384
+_FEWEST_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Training rows, in an order that any run with the same seed repeats."""
+
+    origin: Origin | None
+    held_out: Rows
+    """Never trained on. They don't depend on the seed, so runs on the same data can be compared."""
+    sample: Rows
+    """Some of the training rows, for statistics."""
+    piles: Callable[[int], Iterator[Pile]]
+    """For a seed, epoch after epoch. It ends only if the data can't be read again."""
+    trail: Trail
+    """What has been read."""
+
+    def batches(self, batch_size: int, seed: int, done: int, device: torch.device) -> Iterator[Rows]:
+        """Full batches, from the one after the first `done`."""
+        piles = (Pile(p.size, lambda p=p: (p.read()[0].to(device),)) for p in self.piles(seed))  # type: ignore[misc]
+        return (
+            rows for (rows,) in serve(piles, batch_size, seed, done * batch_size) if len(rows) == batch_size
+        )
+
+
+class Standardiser:
+    """Rows as a trainer sees them: without what the model ignores, centred, and scaled by one number.
+
+    Outsized rows have no say in the centre or the scale. `shorten` also cuts them to the usual length.
+    """
+
+    def __init__(
+        self,
+        feed: Feed,
+        device: torch.device,
+        standardise: bool = True,
+        clip: float | None = None,
+        shorten: bool = False,
+    ) -> None:
+        self._origin, self._clip = feed.origin, clip
+        sample = self._as_seen(feed.sample.to(device))
+        self._usual = usual_norm(sample.norm(dim=1), feed.origin) if shorten else None
+        sample = without_outsized(sample, feed.origin)
+        self.centre = sample.mean(dim=0)
+        self.scale = (sample - self.centre).square().mean().sqrt()
+        if not 0 < self.scale < torch.inf:
+            raise ValueError(
+                f"{_WHAT} must vary by a finite amount, but their spread is {self.scale:g}. Check the data."
+            )
+        if not standardise:
+            self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
+
+    def __call__(self, rows: Rows) -> Rows:
+        rows = self._as_seen(rows.to(self.centre.device))
+        return ((rows if self._usual is None else shortened(rows, self._usual)) - self.centre).div_(
+            self.scale
+        )
+
+    def _as_seen(self, rows: Rows) -> Rows:
+        rows = rows if self._clip is None else rows.clamp(-self._clip, self._clip)
+        return rows if self._origin is None else self._origin.as_seen(rows)
+
+
+def feed_of(
+    data: Any,
+    held_out: Any = None,
+    ranks: Ranks = ALONE,
+    memory: int = MEMORY,
+    device: torch.device | None = None,
+) -> Feed:
+    """A feed from any kind of data. Without `held_out`, a twentieth is set aside, up to 8,192 rows.
+
+    Activations that fill under a third of a GPU `device`'s free memory are moved there once.
+    """
+    if isinstance(data, Activations | Tensor | np.ndarray):
+        table = _Table(data, held_out)
+        if device is not None and device.type == "cuda":
+            table.move_if_small(device)
+        return table.feed(memory)
+    if isinstance(data, Live):
+        return _sequential(partial(_computed, data, ranks), data.repeatable, held_out, data.digest())
+    if isinstance(data, Iterable) and not isinstance(data, str | dict) and not hasattr(data, "columns"):
+        return _sequential(lambda: _gathered(data, memory), not isinstance(data, Iterator), held_out)
+    raise TypeError(
+        f"{_WHAT} must be Activations of one site, a tensor, a stream or an iterable of batches, but are a "
+        f"{type(data).__name__}. Use capture or stream for texts, and load for a store's folder."
+    )
+
+
+class _Table:
+    """Rows that can be read in any order, less those held out."""
+
+    def __init__(self, data: Activations | Tensor | np.ndarray, held_out: Any) -> None:
+        self._given, self.origin = data, data.origin if isinstance(data, Activations) else None
+        self.data = data if isinstance(data, Activations) else _flat(data, None, None)
+        self.width = self.data.shape[1]
+        if len(self.data) < _FEWEST_ROWS:
+            raise ValueError(
+                f"Training needs at least {_FEWEST_ROWS} rows, but has {len(self.data)}. Capture more."
+            )
+        held = held_out_rows(self.data) if held_out is None else np.arange(0)
+        self.held_out = self._take(held) if held_out is None else _flat(held_out, self.origin, self.width)
+        self.size, self._skips = len(self.data) - len(held), held - np.arange(len(held))
+
+    def read(self, numbers: Numbers) -> tuple[Rows]:
+        """Rows by their number among those that are not held out."""
+        return (self._take(numbers + np.searchsorted(self._skips, numbers, side="right")),)
+
+    def move_if_small(self, device: torch.device) -> None:
+        if (
+            isinstance(self.data, Activations)
+            and 3 * 4 * len(self.data) * self.width < torch.cuda.mem_get_info(device)[0]
+        ):
+            rows, start = torch.empty(self.data.shape, dtype=torch.float32, device=device), 0
+            for part in self.data.parts():
+                rows[start : start + len(part)], start = part.tensor, start + len(part)
+            self.data = rows
+
+    def sample(self) -> Rows:
+        chosen = np.random.default_rng(0).choice(self.size, min(self.size, SAMPLE_ROWS), replace=False)
+        return self.read(np.sort(chosen))[0]
+
+    def feed(self, memory: int) -> Feed:
+        def piles(seed: int) -> Iterator[Pile]:
+            for epoch in itertools.count():
+                for numbers in one_epoch(self.size, self.width, memory, seed, epoch):
+                    yield Pile(len(numbers), partial(self.read, numbers))
+
+        trail = Trail()
+        trail.texts += self._given.text_sums() if isinstance(self._given, Activations) else ()
+        return Feed(self.origin, self.held_out, self.sample(), piles, trail)
+
+    def _take(self, numbers: Numbers) -> Rows:
+        return self.data.take(numbers) if isinstance(self.data, Activations) else self.data[numbers]
+
+
+def held_out_rows(data: Activations | Tensor) -> Numbers:
+    """The numbers of the rows that training sets aside: whole texts, unless all are too long for that."""
+    quota, random = min(_MOST_HELD_OUT, max(2, len(data) // 20)), np.random.default_rng(0)
+    if isinstance(data, Activations):
+        ends, order = data.by_text()
+        texts = random.choice(len(ends), min(len(ends), quota), replace=False)
+        sizes = ends[texts] - np.where(texts > 0, ends[texts - 1], 0)
+        texts, sizes = texts[sizes <= quota], sizes[sizes <= quota]
+        taken = sizes.cumsum() - sizes < quota
+        if sizes[taken].sum() >= max(2, quota // 2):
+            spans = zip(ends[texts[taken]], sizes[taken], strict=True)
+            numbers = np.concatenate([np.arange(end - size, end) for end, size in spans])
+            return np.sort(numbers if order is None else order[numbers])
+    return np.sort(random.choice(len(data), quota, replace=False))
+
+
+class _Part(NamedTuple):
+    """A piece of data that comes in one order. Only `run` may cost a pass of the model."""
+
+    size: int
+    run: Callable[[], Any]
+    mark: Mark
+    texts: Callable[[], pd.Series | None]
+
+
+_Parts = Iterator[_Part]
+
+
+def _sequential(
+    parts: Callable[[], _Parts], repeatable: bool, held_out: Any, digest: str | None = None
+) -> Feed:
+    """Data that comes in one order. The first part gives the held-out rows and the sample."""
+    trail = Trail()
+    trail.add(END if digest is None else mark_of_key(digest))
+
+    def noted() -> _Parts:
+        for part in parts():
+            trail.add(part.mark, part.texts())
+            yield part
+        if repeatable or trail.expects_more:
+            trail.add(END)
+
+    first_pass = noted()
+    first = next(first_pass, None)
+    if first is None:
+        raise ValueError(
+            "The training data gave no rows. If it is a generator that was used up, make it again."
+        )
+    table = _Table(first.run(), held_out)
+
+    def piles(seed: int) -> Iterator[Pile]:
+        later_passes = (itertools.islice(parts(), 1, None) for _ in itertools.count())
+        for rest in itertools.chain([first_pass], later_passes if repeatable else ()):
+            yield Pile(table.size, partial(table.read, np.arange(table.size)))
+            for part in rest:
+                yield Pile(part.size, lambda run=part.run: (_flat(run(), table.origin, table.width),))  # type: ignore[misc]
+
+    return Feed(table.origin, table.held_out, table.sample(), piles, trail)
+
+
+def _computed(live: Live, ranks: Ranks) -> _Parts:
+    """A stream's parts, which are known by their tokens."""
+    for part in live.pending():
+        texts = partial(lambda rows: sums_by_text(rows()), part.rows)
+        yield _Part(part.size, partial(part.run, ranks), mark_of_key(part.key), texts)
+
+
+def _gathered(batches: Iterable[Any], memory: int) -> _Parts:
+    """The user's own batches, joined into piles."""
+    held: list[Rows] = []
+    texts: list[pd.Series] = []
+    origin, width = None, None
+
+    def pile() -> _Part:
+        rows, mine = torch.cat(held), pd.concat(texts) if texts else None
+        held.clear()
+        texts.clear()
+        index = pd.DataFrame({"text": range(len(rows))})
+        given = rows if origin is None else Activations(rows, origin, "tokens", index)
+        return _Part(len(rows), lambda: given, mark_of_rows(rows), lambda: mine)
+
+    size = n_texts = 0
+    for batch in batches:
+        if width is None and isinstance(batch, Activations):
+            origin = batch.origin
+        held.append(_flat(batch, origin, width).to("cpu", copy=True))  # The user may reuse a buffer.
+        if isinstance(batch, Activations):  # Each batch numbers its texts anew.
+            hashes = text_hashes(batch.text_sums())
+            texts.append(pd.Series(hashes, range(n_texts, n_texts := n_texts + len(hashes))))
+        width, size = held[-1].shape[1], size + len(held[-1])
+        if size >= pile_rows(width, memory):
+            size = 0
+            yield pile()
+    if held:
+        yield pile()
+
+
+def _flat(x: Any, origin: Origin | None, width: int | None) -> Rows:
+    if isinstance(x, str) or len(getattr(x, "shape", ())) < 2:
+        raise TypeError(
+            f"{_WHAT} must come as tensors [n, d_model] or as Activations, but found {x!r:.60}. For texts, "
+            "call capture or stream first."
+        )
+    width = x.shape[-1] if width is None else width
+    rows = read_rows(x, origin, width, _WHAT).detach().reshape(-1, width).float()
+    check_finite(rows, _WHAT)
+    return rows

@@ -1,0 +1,1 @@
+"""From texts to rows of activations: in memory, on disk or live."""

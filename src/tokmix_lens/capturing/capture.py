@@ -1,0 +1,229 @@
+"""Capture the residual stream for a set of texts: in memory, on disk, or as it is needed."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from tokmix_lens.activations.live import Live, Pending
+from tokmix_lens.activations.rows import Activations
+from tokmix_lens.activations.shuffle import MEMORY, pile_rows
+from tokmix_lens.capturing.packing import (
+    Reading,
+    Window,
+    Windows,
+    default_pack,
+    defaults_from,
+    index_of,
+    key_of,
+    open_corpus,
+)
+from tokmix_lens.capturing.pooling import collect, row_counts
+from tokmix_lens.capturing.to_disk import capture_to
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.core.torchrun import Ranks, default_device
+from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.models.attach import hooked_for_call, host_of
+from tokmix_lens.models.hook_registry import attached, attached_hooks_aside
+from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.models.origins import check_belongs, site_origins
+from tokmix_lens.models.tokenising import Texts
+
+
+@overload
+def capture(model: Any, texts: Texts, site: Site | None = None, **options: Any) -> Activations: ...
+@overload
+def capture(model: Any, texts: Texts, site: list[Any] | range, **options: Any) -> dict[Site, Activations]: ...
+def capture(  # type: ignore[misc]
+    model: Any,
+    texts: Texts,
+    site: Site | Iterable[Site] | None = None,
+    *,
+    pool: str = "last",
+    to: str | os.PathLike[str] | None = None,
+    like: Any = None,
+    chat: bool = False,
+    bos: bool | None = None,
+    max_length: int | None = None,
+    include_first: bool = False,
+    pack: str | None = None,
+    max_tokens: int | None = None,
+    text: str | None = None,
+    encoding: str = "utf-8-sig",
+    hooks: Sequence[Hook] = (),
+    overwrite: bool = False,
+    shard_tokens: int | None = None,
+    batch_tokens: int | None = None,
+    progress: bool = True,
+) -> Activations | dict[Site, Activations]:
+    """Run texts through a model as far as the deepest site, and keep the stream there.
+
+    Attached hooks act, and what is kept is the stream after them.
+
+    Args:
+        model: A model from any host.
+        texts: Strings, conversations (lists of messages), or lists of token ids, which are used as they
+            are. Or a corpus: the path of a text or JSONL file, or a Hugging Face data set, streamed or not.
+        site: One site, or a list of them for a dict keyed as you spelt them.
+        pool: A row for each text, from its `"last"` token or the `"mean"` of its tokens; or all `"tokens"`.
+        to: A folder to keep the rows in. A capture that was stopped there goes on.
+        like: A dictionary or activations, whose site, `bos` and `max_length` are the defaults.
+        chat: Put each string in the model's chat template, as a user's turn.
+        bos: Start each text with exactly one BOS, as is the default. A chat template's own first token
+            counts as one.
+        max_length: The most tokens in a window: by default the model's context, and at most 1,024 where
+            `"tokens"` are split or joined.
+        include_first: Keep the first position, with its outsized norm, in `"mean"` and `"tokens"`.
+        pack: What becomes of a text longer than a window. `"end"`, the default for `pool="last"`, keeps its
+            end. `"split"`, the default otherwise, continues it in further windows. `"join"` also fills each
+            window with the next texts, which then see those before them. `"cut"` drops its end.
+        max_tokens: With `pool="tokens"`, stop after this many rows.
+        text: The field of a corpus's records that holds the text.
+        encoding: A corpus file's encoding.
+        hooks: Hooks for this call only.
+        overwrite: Discard an earlier capture in `to`.
+        shard_tokens: Tokens in each file of `to`: the most work that a kill can lose.
+        batch_tokens: The most tokens in a batch, padding included. Lower it to save memory.
+        progress: Show a bar when the job takes more than a second.
+    """
+    check_flags(overwrite=overwrite, progress=progress)
+    if to is None and (overwrite or shard_tokens):
+        raise ValueError("overwrite= and shard_tokens= are for a capture to disk. Pass to=, or drop them.")
+    host = host_of(model)
+    site, bos, max_length = reading_like(host, like, site, bos, max_length)
+    pack = default_pack(pool) if pack is None else pack
+    reading = Reading(pool, chat, bos, max_length, include_first, pack, max_tokens)
+    names = parse_sites(host, site)
+    sites = list(dict.fromkeys(names.values()))
+    windows = Windows(host, open_corpus(host, texts, text, encoding, to is not None), reading)
+    with hooked_for_call(model, hooks):
+        origins = _origins(windows, sites)
+        if to is None:
+            results = _in_memory(windows, origins, batch_tokens, progress)
+        else:
+            folders = {at: Path(to).expanduser() / (f"site-{at}" if is_many(site) else "") for at in sites}
+            options = {"shard_tokens": shard_tokens, "batch_tokens": batch_tokens}
+            results = capture_to(folders, windows, origins, overwrite=overwrite, progress=progress, **options)
+    return {name: results[at] for name, at in names.items()} if is_many(site) else results[sites[0]]
+
+
+def stream(
+    model: Any,
+    texts: Texts,
+    site: Site | None = None,
+    *,
+    like: Any = None,
+    chat: bool = False,
+    bos: bool | None = None,
+    max_length: int | None = None,
+    pack: str = "split",
+    max_tokens: int | None = None,
+    text: str | None = None,
+    encoding: str = "utf-8-sig",
+    hooks: Sequence[Hook] = (),
+    memory: int = MEMORY,
+    batch_tokens: int | None = None,
+) -> Live:
+    """Every token's row at one site, computed while a trainer asks for them, so that no store is needed.
+
+    Rows are shuffled only within `memory` bytes of consecutive texts, so shuffle a sorted corpus first.
+    As in every fit, attached hooks are set aside, and only `hooks` act. The other options are those of
+    `capture`.
+    """
+    host = host_of(model)
+    site, bos, max_length = reading_like(host, like, site, bos, max_length)
+    at = parse_site(site, host.n_layers)
+    reading = Reading("tokens", chat, bos, max_length, False, pack, max_tokens)
+    windows = Windows(host, open_corpus(host, texts, text, encoding, True), reading)
+    size = pile_rows(host.d_model, check_count("memory", memory))
+
+    with attached_hooks_aside(), hooked_for_call(model, hooks):
+        origin = _origins(windows, [at])[at]
+    origin = replace(origin, data=origin.data | {"max_tokens": max_tokens and int(max_tokens)})
+
+    def run(group: list[Window], team: Ranks) -> Activations:
+        mine = np.arange(len(group)) % team.size == team.rank
+        owned = np.repeat(mine, row_counts(group, "tokens"))
+        rows = torch.zeros(0, host.d_model)
+        if mine.any():
+            with attached_hooks_aside(), hooked_for_call(model, hooks):
+                rows = collect(host_of(model), group[team.rank :: team.size], [at], "tokens", batch_tokens)[
+                    at
+                ]
+        if team.size > 1:
+            shared = torch.zeros(len(owned), host.d_model, device=default_device())
+            shared[owned] = rows.to(shared.device)
+            team.add(shared)
+            rows = shared.cpu()
+        as_read = replace(origin, tokenisation=dict(windows.settings))
+        return Activations(rows, as_read, "tokens", index_of(group, "tokens"))
+
+    def pending() -> Iterator[Pending]:
+        for group in windows.groups(size):
+            rows = partial(index_of, group, "tokens")
+            yield Pending(sum(row_counts(group, "tokens")), partial(run, group), key_of(group), rows)
+
+    return Live(origin, pending, windows.corpus.repeatable, windows.corpus.digest)
+
+
+def is_many(site: Any) -> bool:
+    """Whether `site=` is a collection of sites."""
+    return isinstance(site, Iterable) and not isinstance(site, str)
+
+
+def parse_sites(host: Host, site: Any) -> dict[Site, Site]:
+    """Map each site as the user spelt it to its one spelling."""
+    names = (site.tolist() if hasattr(site, "tolist") else list(site)) if is_many(site) else [site]
+    if not names:
+        raise ValueError("The list of sites is empty. Give at least one, such as site=0.")
+    return {name: parse_site(name, host.n_layers) for name in names}
+
+
+def reading_like(
+    host: Host, like: Any, site: Any, bos: bool | None, max_length: int | None
+) -> tuple[Any, bool, int | None]:
+    """The site, `bos` and `max_length`: as given, or else as `like` was made."""
+    bos, max_length = defaults_from(host, like, bos, max_length)
+    if like is not None:
+        site = like.site if site is None else site
+        if like.origin is not None:
+            check_belongs(host, like.origin, "like")
+        elif like.site is not None:
+            like.check(host.model)
+    if site is None:
+        raise ValueError("Say where to capture: pass site=, such as site=7 or site='final', or like=.")
+    return site, bos, max_length
+
+
+def _origins(windows: Windows, sites: list[Site]) -> dict[Site, Origin]:
+    data = {"hooks": [repr(hook) for hook in attached(windows.host)]}
+    return {
+        site: replace(origin, tokenisation=dict(windows.settings), data=data)
+        for site, origin in site_origins(windows.host, sites).items()
+    }
+
+
+def _in_memory(
+    windows: Windows, origins: dict[Site, Origin], batch_tokens: int | None, progress: bool
+) -> dict[Site, Activations]:
+    every, pool = list(windows), windows.reading.pool
+    kept = collect(windows.host, every, list(origins), pool, batch_tokens, "capture" if progress else None)
+    index, data = index_of(every, pool), {"n_texts": windows.n_texts, "sha256": key_of(every)}
+    return {
+        site: Activations(
+            kept[site],
+            replace(origin, tokenisation=windows.settings, data=data | origin.data),
+            pool,
+            index,
+            windows.n_truncated,
+        )
+        for site, origin in origins.items()
+    }

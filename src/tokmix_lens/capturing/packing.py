@@ -1,0 +1,274 @@
+"""Cut a corpus into windows: the token rows that a model is given, each token with its place in its text."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+
+from tokmix_lens.core.checks import check_choice, check_count, listing
+from tokmix_lens.core.flags import check_flags
+from tokmix_lens.data.corpus import JSON_SUFFIXES, TEXT_SUFFIXES, Corpus
+from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.models.tokenising import (
+    Texts,
+    bos_id,
+    checked_items,
+    encode_items,
+    is_blank,
+    length_limit,
+    warn_truncated,
+)
+
+POOLS = ("last", "mean", "tokens")
+_PACKS = {"last": ("end", "cut"), "mean": ("split", "end", "cut"), "tokens": ("split", "join", "end", "cut")}
+"""What each pooling can do with a long text. The first is its default."""
+_LONGEST_WINDOW = 1024
+_TEXTS_AT_ONCE = 256
+
+
+class Window(NamedTuple):
+    """One row of a batch. A token whose `position` is -1 is context, and gives no activation."""
+
+    ids: Int[np.ndarray, "pos"]
+    text: Int[np.ndarray, "pos"]
+    position: Int[np.ndarray, "pos"]
+
+    def part(self, start: int, end: int | None) -> "Window":
+        return Window(*(column[start:end] for column in self))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How texts become rows. `capture` explains the fields."""
+
+    pool: str
+    chat: bool
+    bos: bool
+    max_length: int | None
+    include_first: bool
+    pack: str
+    max_tokens: int | None
+
+    def __post_init__(self) -> None:
+        check_choice("pool", self.pool, POOLS)
+        check_choice(f"With pool={self.pool!r}, pack", self.pack, _PACKS[self.pool])
+        check_flags(chat=self.chat, bos=self.bos, include_first=self.include_first)
+        if self.max_tokens is not None:
+            check_count("max_tokens", self.max_tokens)
+            if self.pool != "tokens":
+                raise ValueError(f"max_tokens= needs pool='tokens', but pool is {self.pool!r}.")
+
+    @property
+    def truncates(self) -> bool:
+        """Whether a long text loses tokens, and does not go on in further windows."""
+        return self.pack in ("end", "cut")
+
+
+def default_pack(pool: str) -> str:
+    """The packing that keeps what this pooling reads: a text's end, or all of it."""
+    check_choice("pool", pool, POOLS)
+    return _PACKS[pool][0]
+
+
+def defaults_from(host: Host, like: Any, bos: bool | None, max_length: int | None) -> tuple[bool, int | None]:
+    """`bos` and `max_length`: as given, or else as `like` was made."""
+    if like is not None and not hasattr(like, "tokenisation"):
+        raise TypeError(f"like must be a dictionary or Activations, but is a {type(like).__name__}.")
+    settings = {} if like is None else like.tokenisation
+    if max_length is None and settings.get("max_length"):
+        max_length = min(settings["max_length"], host.n_ctx or settings["max_length"])
+    return bool(settings.get("bos", True)) if bos is None else bos, max_length
+
+
+def ids_as_read(host: Host, items: Texts, **options: Any) -> list[tuple[int, ...]]:
+    """Each text's token ids as `capture` would feed them with these options, and with no warning.
+
+    A text that is split over windows is given whole. Options that don't affect reading are ignored.
+    """
+    pool, pack = options.get("pool", "last"), options.get("pack")
+    bos, max_length = defaults_from(host, options.get("like"), options.get("bos"), options.get("max_length"))
+    reading = Reading(
+        pool, options.get("chat", False), bos, max_length, True, pack or default_pack(pool), None
+    )
+    corpus = open_corpus(host, items, options.get("text"), options.get("encoding", "utf-8-sig"), False)
+    texts = list(corpus)
+    whole = Windows(host, Corpus(texts, None, "utf-8"), reading).whole_texts()
+    by_number = {int(text.text[0]): tuple(text.ids.tolist()) for text in whole}
+    return [by_number.get(number, ()) for number in range(len(texts))]
+
+
+def open_corpus(host: Host, texts: Texts, text: str | None, encoding: str, wants_file: bool) -> Corpus:
+    """Any form of `texts`. A lone string is a file's name if `wants_file`, and else a text."""
+    if isinstance(texts, Corpus):
+        return texts
+    if isinstance(texts, str) and wants_file:
+        texts = Path(texts)
+    if (
+        isinstance(texts, str)
+        and texts.lower().endswith(JSON_SUFFIXES + TEXT_SUFFIXES)
+        and os.path.isfile(texts)
+    ):
+        raise ValueError(f"{texts!r} could be a text or a file. Pass Path({texts!r}) or [{texts!r}].")
+    if isinstance(texts, Mapping) and hasattr(texts, "column_names"):
+        raise TypeError(f"This data set has the splits {listing(texts)}. Pass one of them.")
+    first = texts[0] if isinstance(texts, list | tuple) and texts else None
+    records = hasattr(texts, "column_names") or (isinstance(first, Mapping) and "role" not in first)
+    if records or isinstance(texts, os.PathLike | Iterator):
+        return Corpus(texts, text, encoding)
+    if text is not None:
+        raise ValueError(
+            f"text={text!r} names a field of a file or data set, but these are plain texts. Drop it."
+        )
+    return Corpus(checked_items(host, texts), None, encoding)
+
+
+class Windows:
+    """The windows of a corpus, in order. After a full pass, the counts describe it."""
+
+    def __init__(self, host: Host, corpus: Corpus, reading: Reading) -> None:
+        self.host, self.corpus, self.reading = host, corpus, reading
+        self.limit = length_limit(host, reading.max_length)
+        if not reading.truncates:
+            if reading.max_length is None and reading.pool == "tokens":
+                self.limit = min(self.limit or _LONGEST_WINDOW, _LONGEST_WINDOW)
+            if self.limit == 1:
+                raise ValueError("max_length=1 leaves no room for text beside the first position. Raise it.")
+        self.n_texts, self.n_truncated = 0, 0
+        self.settings = {
+            "bos": bool(reading.bos),
+            "max_length": self.limit,
+            "pool": reading.pool,
+            "pack": reading.pack,
+        }
+
+    def __iter__(self) -> Iterator[Window]:
+        self.n_truncated, reading = 0, self.reading
+        windows = self.whole_texts()
+        if self.limit and not reading.truncates:
+            windows = self._packed(windows)
+        count = 0
+        for window in windows:
+            kept = np.flatnonzero(window.position >= 0)
+            if reading.max_tokens and count + len(kept) >= reading.max_tokens:
+                window = window.part(0, kept[reading.max_tokens - count - 1] + 1)
+            if len(kept):
+                count, self.n_texts = count + len(kept), int(window.text[-1]) + 1
+                yield window
+            if reading.max_tokens and count >= reading.max_tokens:
+                break
+        if not count:
+            raise ValueError("texts is empty. Pass at least one text.")
+        warn_truncated(self.n_truncated, self.n_texts, self.limit, keep_end=reading.pack == "end")
+
+    def groups(self, tokens: int) -> Iterator[list[Window]]:
+        """Consecutive windows, in groups that close at this many tokens. A mean's windows stay together."""
+        group: list[Window] = []
+        size, pooled = 0, self.reading.pool == "mean"
+        for window in self:
+            if pooled and size >= tokens and window.text[0] != group[-1].text[0]:
+                yield group
+                group, size = [], 0
+            group.append(window)
+            size += len(window.ids)
+            if not pooled and size >= tokens:
+                yield group
+                group, size = [], 0
+        if group:
+            yield group
+
+    def estimate_rows(self) -> int | None:
+        """About how many rows there will be. Reading a file through also finds its faults before any work."""
+        most = self.reading.max_tokens
+        if not self.corpus.local:
+            return most
+        if self.reading.pool != "tokens":
+            return sum(1 for _ in self.corpus)
+        filled = ((number, item) for number, item in enumerate(self.corpus) if not is_blank(item))
+        sample = list(itertools.islice(filled, _TEXTS_AT_ONCE))
+        rows = sum(len(row) - 1 for row in self._encode(sample).rows) if sample else 0
+        size = seen = sum(_size(item) for _, item in sample)
+        for _, item in filled:
+            size += _size(item)
+            if most and size * rows > most * seen:
+                break
+        return min(size * rows // max(seen, 1), most or size * rows)
+
+    def _encode(self, numbered: list[tuple[int, Any]]) -> Any:
+        numbers, items = zip(*numbered, strict=True)
+        chat, bos, keep_end = self.reading.chat, self.reading.bos, self.reading.pack == "end"
+        limit = self.limit if self.reading.truncates else None
+        return encode_items(self.host, list(items), numbers, chat, bos, limit, keep_end=keep_end)
+
+    def whole_texts(self) -> Iterator[Window]:
+        """A window for each text, before any is split or joined."""
+        reading = self.reading
+        # With a row for each token, a blank document has none. Elsewhere it would shift the rows after it.
+        may_skip = reading.pool == "tokens" and not reading.truncates
+        numbered = (pair for pair in enumerate(self.corpus) if not (may_skip and is_blank(pair[1])))
+        while chunk := list(itertools.islice(numbered, _TEXTS_AT_ONCE)):
+            rows, n_truncated, settings = self._encode(chunk)
+            self.n_truncated += n_truncated
+            self.settings["chat"] = self.settings.get("chat") or settings.get("chat", False)
+            for (number, _), row in zip(chunk, rows, strict=True):
+                position = np.arange(len(row))
+                if reading.pool != "last" and not reading.include_first:
+                    position[0] = -1
+                    if len(row) == 1 and not may_skip:
+                        raise ValueError(
+                            f"pool={reading.pool!r} leaves out the first position, and row {number} has no "
+                            "other. Keep bos=True, or pass include_first=True."
+                        )
+                yield Window(np.array(row), np.full(len(row), number), position)
+
+    def _packed(self, texts: Iterable[Window]) -> Iterator[Window]:
+        assert self.limit is not None
+        bos, rest = bos_id(self.host), None
+        for text in texts:
+            has_bos = text.ids[0] == bos
+            whole = text if rest is None else _chained(rest, text)
+            rest, end = whole.part(0, self.limit), self.limit
+            while end < len(whole.ids):
+                yield rest
+                if whole.text[end] != whole.text[end - 1]:
+                    rest, end = whole.part(end, end + self.limit), end + self.limit
+                    continue
+                # The first position is outsized, so it goes to BOS or to a token that already has its row.
+                lead = Window(
+                    *map(np.array, ([bos if has_bos else whole.ids[end - 1]], [whole.text[end]], [-1]))
+                )
+                rest, end = _chained(lead, whole.part(end, end + self.limit - 1)), end + self.limit - 1
+            if self.reading.pack == "split":
+                yield rest
+                rest = None
+        if rest is not None:
+            yield rest
+
+
+def index_of(windows: list[Window], pool: str) -> pd.DataFrame:
+    """What each row of these windows' activations is."""
+    if pool != "tokens":
+        return pd.DataFrame({"text": np.unique([window.text[0] for window in windows])})
+    ids, text, position = _chained(*windows)
+    kept = position >= 0
+    return pd.DataFrame({"text": text[kept], "position": position[kept], "token_id": ids[kept]})
+
+
+def key_of(windows: list[Window]) -> str:
+    """A hash of the tokens, of their texts' numbers, and of which give rows."""
+    columns = (*_chained(*windows), np.array([len(window.ids) for window in windows]))
+    return hashlib.sha256(np.concatenate(columns).astype("<i8").tobytes()).hexdigest()
+
+
+def _chained(*windows: Window) -> Window:
+    return Window(*map(np.concatenate, zip(*windows, strict=True)))
+
+
+def _size(item: Any) -> int:
+    return len(item if isinstance(item, str) else repr(item))

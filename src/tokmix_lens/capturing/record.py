@@ -1,0 +1,140 @@
+"""Record the residual stream while users run the model by their own means."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from tokmix_lens.activations.rows import Activations
+from tokmix_lens.capturing.capture import is_many, parse_sites
+from tokmix_lens.capturing.packing import POOLS
+from tokmix_lens.core.checks import check_choice, check_finite, listing
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.hooks.hook import Stream
+from tokmix_lens.hooks.token_grid import Grid, Prompt
+from tokmix_lens.models import hook_registry
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.origins import site_origins
+
+
+class Places:
+    """The tokens seen at one site: each real one once, however often the host recomputes it."""
+
+    def __init__(self) -> None:
+        self._places: list[Tensor] = []
+        self._columns_seen: dict[Prompt, int] = {}
+        self._first_text: dict[Any, int] = {}
+        self._n_texts = 0
+
+    def add(self, grid: Grid, among: Bool[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos"]:
+        """Note a pass. Returns which of the entries in `among` are new."""
+        grid.require_ends()
+        prompt = grid.prompt
+        call = prompt if prompt.lengths is None else prompt.lengths  # One call of ours has many batches.
+        if call not in self._first_text:
+            self._first_text[call] = self._n_texts
+            self._n_texts += grid.layout[0]
+        columns = torch.arange(among.shape[1], device=among.device) + grid.offset
+        fresh = among & (columns >= self._columns_seen.get(prompt, 0))
+        for row, column in prompt.ended.items():
+            fresh[row] &= columns < column
+        self._columns_seen[prompt] = grid.offset + among.shape[1]
+        text = (self._first_text[call] + grid.row)[:, None].expand_as(fresh)
+        places = torch.stack([text, grid.position, grid.position >= grid.prompt_length], dim=2)
+        self._places.append(places[fresh].cpu())
+        return fresh
+
+    def table(self) -> pd.DataFrame:
+        """The tokens by text and position. The index is the order in which they came."""
+        rows = pd.DataFrame(torch.cat(self._places).numpy(), columns=["text", "position", "generated"])
+        return rows.astype({"generated": bool}).sort_values(["text", "position"])
+
+
+class _Tape:
+    """The rows seen at one site."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.places = origin, Places()
+        self.values: list[Tensor] = []
+
+    def add(self, stream: Stream, grid: Grid) -> None:
+        self.values.append(stream.detach()[self.places.add(grid, grid.real)].float().cpu())
+
+
+class Recording:
+    """What `record` has seen so far. `recording[site]` is the `Activations` at one site."""
+
+    def __init__(
+        self, tapes: dict[Site, _Tape], names: dict[Site, Site] | None, pool: str, start: int
+    ) -> None:
+        self._tapes, self._names, self._pool, self._start = tapes, names, pool, start
+
+    @property
+    def activations(self) -> Activations | dict[Site, Activations]:
+        """As `capture` returns them: one `Activations`, or a dict for a list of sites."""
+        if self._names is None:
+            return self[next(iter(self._tapes))]
+        return {name: self[site] for name, site in self._names.items()}
+
+    def __getitem__(self, site: Site) -> Activations:
+        tape = self._tapes.get(parse_site(site, next(iter(self._tapes.values())).origin.n_layers))
+        if tape is None:
+            raise KeyError(f"Site {site!r} was not recorded. The sites are {listing(self._tapes)}.")
+        if not tape.values:
+            raise ValueError(f"No pass has reached site {site!r}. Run the model inside the with block.")
+        rows = tape.places.table()
+        n_texts = rows["text"].nunique()
+        rows = rows[rows["position"] >= self._start]
+        if rows["text"].nunique() < n_texts:
+            raise ValueError(
+                "A recorded text has only a first position, which is left out. Pass include_first=True."
+            )
+        if self._pool == "last":
+            rows = rows.drop_duplicates("text", keep="last")
+        tensor = torch.cat(tape.values)[rows.index.to_list()]
+        if self._pool == "mean":
+            tensor = torch.stack(
+                [part.mean(dim=0) for part in tensor.split(rows.groupby("text").size().to_list())]
+            )
+            rows = rows[["text"]].drop_duplicates()
+        check_finite(tensor, f"The activations at site {site!r}")
+        origin = replace(tape.origin, tokenisation={"pool": self._pool})
+        return Activations(tensor, origin, self._pool, rows.reset_index(drop=True))
+
+
+@contextmanager
+def record(
+    model: Any, site: Site | Iterable[Site], *, pool: str = "tokens", include_first: bool = False
+) -> Iterator[Recording]:
+    """Record every pass made inside a `with` block: forward calls, `generate`, nnsight traces.
+
+    Texts are numbered in the order in which they were run. Padding, and the filler after a row has ended,
+    are left out. A generation's last token is never fed to the model, so it has no row.
+
+    Args:
+        model: A model from any host.
+        site: One site or a list of them.
+        pool: As in `capture`, over prompt and generated tokens together.
+        include_first: Keep each text's first position.
+    """
+    check_choice("pool", pool, POOLS)
+    host = host_of(model)
+    names = parse_sites(host, site)
+    tapes = {at: _Tape(origin) for at, origin in site_origins(host, list(names.values())).items()}
+
+    def read(tape: _Tape, stream: Stream) -> None:
+        tape.add(stream, host.tracker.grid(stream))
+
+    with ExitStack() as stack:
+        for at, tape in tapes.items():
+            stack.enter_context(hook_registry.reading(host, at, partial(read, tape)))
+        yield Recording(
+            tapes, names if is_many(site) else None, pool, 0 if include_first or pool == "last" else 1
+        )

@@ -1,0 +1,88 @@
+"""Fill the templates, which escape every value."""
+
+import os
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import pandas as pd
+from markupsafe import Markup
+
+from tokmix_lens.core import saving
+from tokmix_lens.core.model_names import shareable_name
+from tokmix_lens.core.origin import Origin
+
+_MARK = b'<meta name="generator" content="tokmix_lens">'
+
+
+def _number(value: Any) -> Any:
+    if pd.api.types.is_scalar(value) and pd.isna(value):
+        return ""
+    if isinstance(value, Real) and not isinstance(value, Integral):
+        return f"{value:,.0f}" if 1000 <= abs(float(value)) < 1e9 else f"{value:.3g}"
+    return value.hex() if isinstance(value, bytes) else value
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tokmix_lens.core"), autoescape=True, trim_blocks=True
+)
+TEMPLATES.filters |= {"number": _number, "percent": "{:.1%}".format}
+
+
+class View:
+    """Something to look at. It shows itself at the end of a notebook cell, and `save` writes it as a page.
+
+    Attributes:
+        table: The figures or texts that it shows.
+    """
+
+    def __init__(self, html: Markup, table: pd.DataFrame | None = None) -> None:
+        self.html, self.table = html, table
+
+    def _repr_html_(self) -> str:
+        style = TEMPLATES.get_template("style.css").render()
+        # Without these classes, a notebook would read the text between two dollar signs as mathematics.
+        return f'<style>{style}</style><div class="tml tex2jax_ignore mathjax_ignore">{self.html}</div>'
+
+    def __repr__(self) -> str:
+        return self.html.striptags() if self.table is None else self.table.to_string(max_rows=60)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write a page that needs no network. It replaces an earlier page of ours, and no other file."""
+        return write_page(path, "page.html", title=Path(path).stem, sections=[("", [self.html], None)])
+
+
+def fragment(macro: str, *args: Any, **kwargs: Any) -> Markup:
+    """One of the macros in `views.html`, filled in."""
+    return getattr(TEMPLATES.get_template("views.html").module, macro)(*args, **kwargs)
+
+
+def check_page(path: str | os.PathLike[str]) -> Path:
+    """Refuse a path that can't take a page, or that holds something else than an earlier one."""
+    target = Path(path).expanduser()
+    if target.suffix.lower() not in (".html", ".htm") or not target.parent.is_dir():
+        raise ValueError(f"Wanted an .html file in an existing folder, but got {target}.")
+    if target.exists():
+        with target.open("rb") as file:
+            if _MARK not in file.read(200):
+                raise FileExistsError(f"{target} exists and is not a page of ours. Choose another path.")
+    return target
+
+
+def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> Path:
+    """Write a page whole or not at all."""
+    target = check_page(path)
+    saving.write_file(target, TEMPLATES.get_template(template).render(**values).encode(errors="replace"))
+    return target
+
+
+def shade(share: float) -> str:
+    """Blue for up to 1 and orange for down to -1, see-through so that it suits a dark theme too."""
+    return f"rgba({'31,111,235' if share > 0 else '232,89,12'},{0.55 * min(abs(share), 1):.2f})"
+
+
+def place(origin: Origin | None, site: Any) -> str:
+    """Such as `gpt2, site 7`. Pages get shared, so a local model's folder is named without its path."""
+    model = origin and shareable_name(origin.model)
+    return ", ".join(filter(None, [model, "no site yet" if site is None else f"site {site}"]))  # type: ignore[list-item]

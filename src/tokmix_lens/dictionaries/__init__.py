@@ -1,0 +1,1 @@
+"""What every dictionary of codes can do, whichever way it was trained."""

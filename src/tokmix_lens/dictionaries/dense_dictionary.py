@@ -1,0 +1,120 @@
+"""A dictionary whose codes are all on at once. It writes along other vectors than it decodes with.
+
+A dense code has many decoders, and the shortest points where rows hardly vary, which the model barely heeds.
+What moves the model is the direction in which rows move with the code: their regression on it. Setting codes
+along those directions is the least change in the rows' own metric.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.kernels import product, sorted_rows
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.site import Site
+from tokmix_lens.dictionaries.clamping import Readout
+from tokmix_lens.dictionaries.dictionary import Codes, Dictionary, Inputs, Rows
+from tokmix_lens.dictionaries.row_errors import sample_for
+
+QUANTILES = (0.0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1.0)
+LEVELS = {"off": 0.5, "on": 0.99}
+_CODES_AT_ONCE = 1024
+
+
+class DenseDictionary(Dictionary):
+    """Its levels and `vectors` are measured on rows. A subclass also gives `readout`."""
+
+    code_quantiles: Float[Tensor, "n_codes levels"]
+    code_vectors: Float[Tensor, "n_codes d_model"] | None
+
+    def __init__(self, origin: Origin | None, site: Site | None = None) -> None:
+        super().__init__(origin, site)
+        self.register_buffer("code_quantiles", None)
+        self.register_buffer("code_vectors", None)
+
+    @property
+    def vectors(self) -> Float[Tensor, "n_codes d_model"]:
+        if self.code_vectors is None:
+            raise ValueError(
+                "This dictionary was saved without the directions in which rows move with its codes, which "
+                "steering, editing and describing a code need. Call its measure_levels(acts) once, with "
+                "activations like those that it was trained on, and save it again."
+            )
+        return self.code_vectors
+
+    @property
+    def quantiles(self) -> pd.DataFrame:
+        """A row for each code: its quantiles over a sample of the training rows."""
+        return pd.DataFrame(self.code_quantiles.float().cpu().numpy(), columns=QUANTILES).rename_axis("code")
+
+    def level(self, name: str) -> Float[Tensor, "n_codes"]:
+        """`"off"` is a code's median, as most tokens lack any one concept; `"on"`, its 99th percentile."""
+        check_choice("name", name, tuple(LEVELS))
+        return self.code_quantiles[:, QUANTILES.index(LEVELS[name])].clone()
+
+    def measure_levels(self, x: Inputs) -> None:
+        """Take each code's levels and its row of `vectors` from up to 16,384 rows, less the outsized ones."""
+        place = self.decoder.device.type
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(place, enabled=False):
+            self.refresh()
+            rows = without_outsized(sample_for(self, x), self.origin)
+            self.code_quantiles, self.code_vectors = self._measured(rows)
+
+    def readout(self, codes: list[int]) -> Readout:
+        """How these codes depend on a row."""
+        raise NotImplementedError
+
+    def move_rows(
+        self, rows: Rows, codes: list[int] | None, now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
+    ) -> Rows:
+        if codes is None:  # Codes that all come from one row are reached by swapping the reconstruction.
+            return super().move_rows(rows, codes, now, wanted)
+        change, reached = self.readout(codes).reach(
+            rows, self.vectors[codes], self.decoder[codes], wanted - now
+        )
+        if not reached.all():
+            shown = [round(value, 3) for value in wanted[~reached][0].tolist()]
+            raise ValueError(
+                f"No move takes codes {listing(codes)} to {listing(shown)}: a norm "
+                "bounds codes, and similar codes can't be set apart. Choose fewer codes or a value nearer "
+                "level('on'), or use steer."
+            )
+        return change
+
+    def check_settable(self, codes: Codes) -> tuple[int, ...]:
+        chosen = self.check_codes(codes)
+        if len(chosen) >= self.vectors.shape[1]:
+            raise ValueError(
+                f"A row of width {self.d_model} can't set {len(chosen)} dense codes apart. Choose fewer; to "
+                "patch them all, pass codes=None."
+            )
+        return chosen
+
+    def _measured(
+        self, rows: Rows
+    ) -> tuple[Float[Tensor, "n_codes levels"], Float[Tensor, "n_codes d_model"]]:
+        centred = rows - rows.mean(dim=0)
+        if not centred.any():
+            raise ValueError(
+                f"Measuring needs rows that differ, but got {len(rows)} equal ones. Capture more."
+            )
+        if self.origin is not None and (flat := self.origin.flat_direction()) is not None:
+            centred.addr_(centred @ flat.to(rows), flat.to(rows), alpha=-1)
+        places = np.round(np.array(QUANTILES) * (len(rows) - 1)).astype(int)
+        quantiles, vectors = [], []
+        for z in self._tiles_of_codes(rows):
+            quantiles.append(sorted_rows(z)[:, places])
+            z = z - z.mean(dim=1, keepdim=True)
+            vectors.append((product(z, centred) / z.square().sum(dim=1, keepdim=True)).nan_to_num(0, 0, 0))
+        return torch.cat(quantiles), torch.cat(vectors)
+
+    def _tiles_of_codes(self, rows: Rows) -> Iterator[Float[Tensor, "tile n"]]:
+        """Every code of these rows, a few codes at a time."""
+        for start in range(0, self.n_codes, _CODES_AT_ONCE):
+            yield self.readout(list(range(start, min(start + _CODES_AT_ONCE, self.n_codes)))).read(rows).T

@@ -1,0 +1,115 @@
+"""Find each code's top-activating tokens, and the text around them, in one pass."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.vocabulary import Vocabulary, readable
+from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among
+
+_ENTRIES_AT_ONCE = 2**23
+
+
+class _Best:
+    """The highest values of each code so far, and their rows' numbers."""
+
+    def __init__(self, n_codes: int, k: int, like: Tensor) -> None:
+        self.values = like.new_full((n_codes, k), -torch.inf)
+        self.numbers = torch.full((n_codes, k), -1, device=like.device)
+
+    def add(self, z: Float[Tensor, "n n_codes"], first: int) -> None:
+        # Soon few codes have a new entry in a batch, and only those are ranked.
+        beaten = (z.amax(dim=0) > self.values[:, -1]).nonzero()[:, 0]
+        k = self.values.shape[1]
+        values, numbers = z.index_select(1, beaten).T.topk(min(k, len(z)), dim=1)
+        values, order = torch.cat([self.values[beaten], values], dim=1).sort(
+            dim=1, descending=True, stable=True
+        )
+        self.values[beaten] = values[:, :k]
+        self.numbers[beaten] = torch.cat([self.numbers[beaten], numbers + first], dim=1).gather(
+            1, order[:, :k]
+        )
+
+
+@torch.no_grad()
+def top_contexts(
+    dictionary: Any,
+    acts: Any,
+    vocabulary: Vocabulary,
+    codes: list[int] | None,
+    k: int,
+    window: int,
+    progress: bool,
+) -> pd.DataFrame:
+    """The work of `Dictionary.top_contexts`."""
+    check_count("k", k)
+    window = window and check_count("window", window)
+    if not hasattr(acts, "parts"):
+        raise TypeError(
+            f"Contexts need Activations or a stream, but got a {type(acts).__name__}. Use capture."
+        )
+    names = np.arange(dictionary.n_codes) if codes is None else np.array(codes)
+    best, seen = _Best(len(names), k, dictionary.decoder), 0
+    kept, places = np.arange(0), np.empty((0, 2 * window + 3), np.int64)
+    table = pd.DataFrame()
+    total = len(acts) if hasattr(acts, "__len__") else None
+    with tqdm(
+        total=total, desc="contexts", unit="row", unit_scale=True, delay=1, leave=False, disable=not progress
+    ) as bar:
+        for part in acts.parts():
+            if "token_id" not in part.rows:
+                raise ValueError(
+                    "Contexts need a row for each token, with its id. Use capture with pool='tokens'."
+                )
+            first, outsized = seen, outsized_among(dictionary, part)
+            for rows in batches_for(dictionary, part, min(8192, max(64, _ENTRIES_AT_ONCE // len(names)))):
+                z = dictionary.encode_rows(rows, codes)
+                if not dictionary.sparse:  # Outsized rows would top half of all dense codes.
+                    z[outsized[seen - first :][: len(rows)].to(z.device)] = -torch.inf
+                best.add(z, seen)
+                seen += len(rows)
+                bar.update(len(rows))
+            numbers = np.unique(best.numbers.cpu().numpy())
+            # A context can run across two parts, so those at the end of the last one are looked up again.
+            table = pd.concat([table.tail(2 * window), part.rows]) if first else part.rows
+            new = numbers[numbers >= max(0, first - window)]
+            stays = np.isin(kept, numbers) & (kept < first - window)
+            kept = np.append(kept[stays], new)
+            places = np.concatenate([places[stays], _places(table, new - (seen - len(table)), window)])
+
+    values, numbers = best.values.cpu().numpy(), best.numbers.cpu().numpy()
+    code, rank = np.nonzero(values > (0 if dictionary.sparse else -np.inf))
+    table = pd.DataFrame({"code": names[code], "rank": rank + 1, "value": values[code, rank]})
+    described = _described(places, window, vocabulary).iloc[np.searchsorted(kept, numbers[code, rank])]
+    return table.join(described.reset_index(drop=True))
+
+
+def _places(rows: pd.DataFrame, numbers: Int[np.ndarray, "n"], window: int) -> Int[np.ndarray, "n fields"]:
+    """For each of these rows: its text, its position, and the ids around it, with -1 where there is none."""
+    text, position, ids = (rows[name].to_numpy() for name in ("text", "position", "token_id"))
+    # Neighbours are looked up by place, since the user may have shuffled or thinned the rows.
+    keys = text * (position.max() + window + 1) + position
+    order = np.argsort(keys, kind="stable")
+    wanted = keys[numbers, None] + np.arange(-window, window + 1)
+    found = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
+    return np.column_stack(
+        [text[numbers], position[numbers], np.where(keys[found] == wanted, ids[found], -1)]
+    )
+
+
+def _described(places: Int[np.ndarray, "n fields"], window: int, vocabulary: Vocabulary) -> pd.DataFrame:
+    spelling = {i: vocabulary.bytes_of(i) for i in np.unique(places[:, 2:]).tolist()} | {-1: b""}
+
+    def spelt(ids: Int[np.ndarray, "n tokens"]) -> list[str]:
+        return [readable(b"".join(map(spelling.__getitem__, row))) for row in ids.tolist()]
+
+    before, token, after = map(spelt, np.split(places[:, 2:], [window, window + 1], axis=1))
+    return pd.DataFrame(
+        {"text": places[:, 0], "position": places[:, 1], "before": before, "token": token, "after": after}
+    )

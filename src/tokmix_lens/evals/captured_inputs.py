@@ -1,0 +1,203 @@
+"""Capture word pairs and tasks once, for any number of dictionaries at one site."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from tokmix_lens.activations.rows import Activations
+from tokmix_lens.capturing.capture import capture, reading_like
+from tokmix_lens.capturing.packing import ids_as_read
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.data.tasks import named_tasks, split_task
+from tokmix_lens.data.word_pairs import read_pairs
+from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.hook_registry import attached_hooks_aside
+from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.stats.splits import linked_pairs, units_of
+
+Given = Activations | Float[Tensor, "n d_model"]
+
+
+class ConceptRows(NamedTuple):
+    """One concept. Row `i` of `source` and of `target` are a pair."""
+
+    name: str
+    source: Given
+    target: Given
+    repeated: Bool[np.ndarray, "n"] | None = None
+    """Pairs that have come before. Held-out figures leave them out."""
+    groups: Int[np.ndarray, "n"] | None = None
+    """Equal for pairs that are linked by shared words, which stay on one side of a split."""
+
+    def splits(
+        self, share: float, count: int, random: np.random.Generator
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Numbers of pairs to fit on, about this `share`, and to test on. Empty if there is no way."""
+        pairs = np.arange(len(self.source)) if self.repeated is None else np.flatnonzero(~self.repeated)
+        group = pd.factorize(pairs if self.groups is None else self.groups[pairs])[0]
+        sizes, found = np.bincount(group), []
+        for _ in range(20 * count):
+            order = random.permutation(len(sizes))
+            fitted = np.isin(group, order[sizes[order].cumsum() - sizes[order] / 2 <= share * len(pairs)])
+            if min(fitted.sum(), (~fitted).sum()) >= min(2, round((1 - share) * len(pairs))):
+                found.append((pairs[fitted], pairs[~fitted]))
+            if len(found) == count:
+                return found
+        warnings.warn(
+            f"The pairs of {self.name!r} share so many words that none can be held out, so held-out figures "
+            "leave it out.",
+            stacklevel=3,
+        )
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class TaskRows:
+    """One two-class task, already split."""
+
+    name: str
+    train: Given
+    train_labels: Bool[Tensor, "n_train"]
+    test: Given
+    test_labels: Bool[Tensor, "n_test"]
+    shifted: bool = False
+    test_groups: Int[np.ndarray, "n_test"] | None = None
+    """Numbered from 0, and equal for test rows that are not independent."""
+    test_texts: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        return f"TaskRows({self.name!r}, {len(self.train)} rows to train on, {len(self.test)} to test on)"
+
+
+@attached_hooks_aside()
+def capture_pairs(model: Any, pairs: Any = None, **options: Any) -> list[ConceptRows]:
+    """The last token's row for each bare word. With `bos=False` too, words follow BOS if any is one token.
+
+    `pairs` is what `read_pairs` takes. The options go to `capture`, which needs `like=` or `site=`.
+    """
+    table, host = read_pairs(pairs), host_of(model)
+    numbers, distinct = pd.concat([table["source"], table["target"]]).factorize()
+    words, numbers = list(distinct), numbers.reshape(2, -1)
+    options = past_first_position(host, words, options)
+    acts = capture(model, words, pool="last", **options)
+    units, concepts = units_of(words, None, ids_as_read(host, words, **options)), []
+    for name, rows in table.groupby("concept", sort=False):
+        source, target = numbers[:, rows.index]
+        groups = linked_pairs(units[source], units[target])
+        concepts.append(
+            ConceptRows(str(name), acts[source], acts[target], rows.duplicated().to_numpy(), groups)
+        )
+    return concepts
+
+
+@attached_hooks_aside()
+def capture_tasks(
+    model: Any,
+    tasks: Any = None,
+    *,
+    like: Any = None,
+    site: Any = None,
+    bos: bool | None = None,
+    max_length: int | None = None,
+    hooks: Sequence[Hook] = (),
+    n_train: int = 256,
+    n_test: int = 256,
+    seed: int = 0,
+    progress: bool = True,
+) -> list[TaskRows]:
+    """Split tasks without leaks, and capture each text's last token. A long text keeps its end.
+
+    Args:
+        model: A model from any host.
+        tasks: By name: a DataFrame or file with `text`, `label` and optionally `group`, or a `(train, test)`
+            pair of them for a shifted task. By default, the shipped sentiment sentences.
+        like: As in `capture`.
+        site: As in `capture`.
+        bos: As in `capture`. A task that has a text of one token is read after BOS all the same.
+        max_length: As in `capture`.
+        hooks: Hooks that act while the texts are read. Attached ones don't.
+        n_train: The most training rows of a task. A shifted one gets four times as many.
+        n_test: The most test rows of a task.
+        seed: Fixes the splits.
+        progress: Show a bar when the job takes more than a second.
+    """
+    host = host_of(model)
+    site, bos, max_length = reading_like(host, like, site, bos, max_length)
+    sizes = check_count("n_train", n_train), check_count("n_test", n_test)
+    reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length}
+
+    def read(texts: list[str]) -> list[Any]:
+        return ids_as_read(host, texts, **past_first_position(host, texts, reading))
+
+    splits = {name: split_task(name, task, *sizes, seed, read) for name, task in named_tasks(tasks).items()}
+    captured = []
+    for name, (train, test, shifted) in tqdm(
+        splits.items(), desc="capture", unit="task", delay=1, leave=False, disable=not progress
+    ):
+        texts = [*train["text"], *test["text"]]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* texts were truncated")  # Not once for each of many tasks.
+            acts = capture(
+                model, texts, hooks=hooks, progress=False, **past_first_position(host, texts, reading)
+            )
+        captured.append(
+            TaskRows(
+                name,
+                acts[: len(train)],
+                torch.tensor(train["label"].to_numpy()),
+                acts[len(train) :],
+                torch.tensor(test["label"].to_numpy()),
+                shifted,
+                test["group"].factorize()[0],
+                test["text"].tolist(),
+            )
+        )
+    return captured
+
+
+def past_first_position(host: Host, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    """`capture`'s options, with BOS if a text's last token would otherwise be its first.
+
+    A first position's row is outsized, and no dictionary is trained on it. All the texts get BOS or none
+    does, since a probe could tell the two readings apart.
+    """
+    has_bos = options.get("bos")
+    if has_bos is None:
+        has_bos = getattr(options.get("like"), "tokenisation", {}).get("bos", True)
+    if has_bos or min(map(len, ids_as_read(host, texts, **options))) > 1:
+        return options
+    return options | {"bos": True}
+
+
+def as_seen(rows: Given) -> Float[Tensor, "n d_model"]:
+    """Rows for a supervised probe: in the model's own units, without what it ignores."""
+    return (
+        rows.origin.as_seen(rows.tensor)
+        if isinstance(rows, Activations)
+        else torch.as_tensor(rows).cpu().float()
+    )
+
+
+@torch.no_grad()
+def codes_of(dictionary: Any, rows: Given) -> Float[Tensor, "n n_codes"]:
+    """The codes of rows, left on the dictionary's device."""
+    return dictionary.on_rows(
+        dictionary.encode_rows, dictionary.read(rows).to(dictionary.decoder.device)
+    ).float()
+
+
+def checked(items: Any, kind: type, maker: str) -> list[Any]:
+    """A list of `ConceptRows` or of `TaskRows`."""
+    items = [items] if isinstance(items, kind) else items
+    if not isinstance(items, list) or not items or not all(isinstance(item, kind) for item in items):
+        raise TypeError(f"Wanted what {maker}(model, ..., like=dictionary) returns, but got {items!r:.60}.")
+    return items

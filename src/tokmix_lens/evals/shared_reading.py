@@ -1,0 +1,40 @@
+"""Check that dictionaries can be judged on the same activations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.dictionaries.dictionary import Dictionary
+from tokmix_lens.models.hosts.base import Host
+
+
+def shared_reading(
+    host: Host, named: Mapping[str, Any], bos: bool | None, max_length: int | None
+) -> tuple[Site, bool, int | None]:
+    """The site, `bos` and `max_length` that suit them all, unless the last two are given."""
+    if not named:
+        raise ValueError("There are no dictionaries. Pass at least one, such as {'conca': conca}.")
+    for name, dictionary in named.items():
+        if not isinstance(dictionary, Dictionary):
+            raise TypeError(
+                f"{name!r} must be a Dictionary, but is a {type(dictionary).__name__}. For an SAE, use "
+                "from_sae_lens."
+            )
+        if dictionary.site is None:
+            raise ValueError(f"{name!r} was made from a plain tensor, so it knows no site. Set its .site.")
+        dictionary.check(host.model)
+    sites = {name: parse_site(dictionary.site, host.n_layers) for name, dictionary in named.items()}
+    if len(set(sites.values())) > 1:
+        raise ValueError(
+            f"Dictionaries can be compared only at one site, but theirs are {sites}. Train with "
+            "capture(like=...)."
+        )
+    starts = {name: d.tokenisation["bos"] for name, d in named.items() if "bos" in d.tokenisation}
+    if bos is None and len(set(starts.values())) > 1:
+        raise ValueError(
+            f"These dictionaries differ in whether texts start with BOS: {starts}. Choose with bos=."
+        )
+    lengths = [length for d in named.values() if (length := d.tokenisation.get("max_length"))]
+    if max_length is None and lengths:
+        max_length = min(*lengths, host.n_ctx or lengths[0])
+    return next(iter(sites.values())), all(starts.values()) if bos is None else bos, max_length

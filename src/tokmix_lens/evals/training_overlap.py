@@ -1,0 +1,37 @@
+"""Refuse to judge a dictionary on texts that it was trained on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tokmix_lens.activations.text_hashes import known_tokens
+from tokmix_lens.core.checks import listing
+from tokmix_lens.dictionaries.dictionary import Dictionary
+from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.models.tokenising import encode_items, is_blank
+
+_COINCIDENCE = 8
+"""Two corpora can share a text of fewer tokens than this by chance."""
+
+
+def check_unseen(host: Host, dictionaries: Mapping[str, Dictionary], texts: Sequence[Any]) -> None:
+    """Refuse texts that are in a dictionary's record of its training texts."""
+    numbers = np.array([i for i, text in enumerate(texts) if not is_blank(text)])
+    items, ids = [texts[i] for i in numbers], {}
+    for name, dictionary in dictionaries.items():
+        if dictionary.trained_on is None or not len(dictionary.trained_on) or not items:
+            continue
+        read = dictionary.tokenisation
+        as_chat = bool(read.get("chat")) and all(isinstance(item, str) for item in items)
+        if (key := (as_chat, read.get("bos", True))) not in ids:
+            ids[key] = encode_items(host, items, numbers.tolist(), *key, None).rows
+        known = known_tokens(ids[key], dictionary.trained_on)
+        whole = known == np.array([len(row) - 1 for row in ids[key]])
+        seen = known >= _COINCIDENCE if (whole & (known > 0)).mean() < 0.5 else known > 0
+        if seen.any():
+            raise ValueError(
+                f"{name!r} was trained on {seen.sum()} of these {len(items)} texts (numbers "
+                f"{listing(numbers[seen].tolist())}), which would flatter it. Pass texts that no dictionary "
+                "was trained on."
+            )

@@ -1,0 +1,49 @@
+"""Read a model's LM head."""
+
+from typing import Any
+
+import torch
+
+from tokmix_lens.core.checks import check_choice, check_memory
+from tokmix_lens.core.unembedding import Unembedding, fold_head
+from tokmix_lens.models.attach import host_of
+from tokmix_lens.models.origins import model_origin
+
+
+def unembedding(model: Any, *, basis: str = "folded") -> Unembedding:
+    """The LM head as one float32 atom for each real token. Make it once and use it for every fit.
+
+    Args:
+        model: A model from any host.
+        basis: `"folded"` is each row as the stream sees it: times the final norm's gain, centred over
+            dimensions in a LayerNorm model, and centred over the vocabulary. Raw and processed weights give
+            the same atoms. `"raw"` is the paper's literal matrix, which processed weights no longer hold.
+    """
+    check_choice("basis", basis, ("folded", "raw"))
+    host = host_of(model)
+    origin, norm = model_origin(host)
+    if norm is None:
+        raise ValueError(
+            f"The head of {host.name} sits behind a projection or has no norm before it, so its rows are not "
+            "directions in the residual stream. Use a model whose final norm feeds the head."
+        )
+    if basis == "raw" and origin.processing != "raw":
+        raise ValueError(
+            "basis='raw' needs the original head, but this model's weights are processed. Reload it with "
+            "load_model(name) or HookedTransformer.from_pretrained_no_processing(name), or use the "
+            "default basis."
+        )
+    head, vocabulary = host.head(), host.vocabulary
+    ids = torch.tensor(sorted(i for i in vocabulary.pieces if i < len(head)) or range(len(head)))
+    check_memory(
+        4 * len(ids) * head.shape[1],
+        "A float32 copy of the head",
+        "Free some, or load the model elsewhere.",
+        head.device,
+    )
+    atoms = torch.empty(len(ids), head.shape[1], device=head.device)
+    for part, chosen in zip(atoms.split(4096), ids.split(4096), strict=True):  # No second full copy.
+        part.copy_(head[chosen])
+    if basis == "folded":
+        fold_head(atoms, norm.gain, norm.kind == "layer")
+    return Unembedding(atoms, ids, vocabulary, basis, origin)

@@ -1,0 +1,327 @@
+"""Turn texts and conversations into token ids, the same way for every host."""
+
+import bisect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokmix_lens.core import limits
+from tokmix_lens.core.checks import check_count, is_integer, listing
+from tokmix_lens.core.flags import check_flags
+from tokmix_lens.models.batches import Tokens
+from tokmix_lens.models.chat_templates import ChatTemplate, Messages, check_messages, content_of
+from tokmix_lens.models.hosts.base import Host
+
+Texts = Any
+"""A string, or any sequence of strings, of conversations or of token-id lists; also ids with their mask."""
+
+_SHORTEST_TURN = 8
+
+
+class Encoded(NamedTuple):
+    """Unpadded token ids, a row for each text."""
+
+    rows: list[list[int]]
+    n_truncated: int
+    settings: dict[str, Any]
+
+
+def first_token(tokenizer: Any) -> int:
+    """BOS. A tokenizer without one starts with EOS, as TransformerLens does."""
+    for token in (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id):
+        if token is not None:
+            return token
+    return 0
+
+
+def bos_id(host: Host) -> int | None:
+    """The id that starts a text, if the model's tokenizer or its configuration tells."""
+    if host.tokenizer is not None:
+        return first_token(host.tokenizer)
+    return getattr(getattr(host.model, "config", None), "bos_token_id", None)
+
+
+def as_list(texts: Texts) -> list[Any]:
+    """One item for each text."""
+    if isinstance(texts, Mapping) and {"input_ids", "attention_mask"} <= set(texts):
+        texts = Tokens(
+            *(torch.atleast_2d(torch.as_tensor(texts[key])) for key in ("input_ids", "attention_mask"))
+        )
+    if isinstance(texts, Tokens):
+        return [ids[mask.bool()].tolist() for ids, mask in zip(*texts, strict=True)]
+    if isinstance(texts, str):
+        return [texts]
+    if (
+        isinstance(texts, Mapping | set | bytes)
+        or hasattr(texts, "columns")
+        or not hasattr(texts, "__iter__")
+    ):
+        raise TypeError(
+            f"texts must be a string or a list or column of them, but is a {type(texts).__name__}."
+        )
+    items = list(texts.tolist() if hasattr(texts, "tolist") else texts)
+    if not items:
+        raise ValueError("texts is empty. Pass at least one text.")
+    one_row = isinstance(items[0], Mapping) or (isinstance(texts, Tensor) and texts.ndim == 1)
+    return [items] if one_row else [item.tolist() if hasattr(item, "tolist") else item for item in items]
+
+
+def checked_items(host: Host, texts: Texts) -> list[Any]:
+    """`as_list`, refusing an array of ids that looks padded."""
+    items = as_list(texts)
+    if getattr(texts, "ndim", None) == 2 and all(map(_is_ids, items)):
+        _refuse_padding(items, host.pad_id)
+    return items
+
+
+def length_limit(host: Host, max_length: int | None) -> int | None:
+    """`max_length`, checked, or else the model's context."""
+    limit = host.n_ctx if max_length is None else check_count("max_length", max_length)
+    if limit and host.n_ctx and limit > host.n_ctx:
+        raise ValueError(
+            f"max_length is {limit}, but the model's context holds {host.n_ctx} tokens. Lower it."
+        )
+    return limit
+
+
+def encode(
+    host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int | None, continue_reply: bool = True
+) -> Encoded:
+    """Token ids of prompts. One longer than `max_length` or the context keeps its end, with a warning."""
+    items, limit = checked_items(host, texts), length_limit(host, max_length)
+    encoded = encode_items(host, items, range(len(items)), chat, bos, limit, continue_reply=continue_reply)
+    warn_truncated(encoded.n_truncated, len(items), limit, keep_end=True)
+    return encoded
+
+
+def encode_items(
+    host: Host,
+    items: list[Any],
+    numbers: Sequence[int],
+    chat: bool,
+    bos: bool,
+    limit: int | None,
+    *,
+    keep_end: bool = True,
+    continue_reply: bool = False,
+) -> Encoded:
+    """Token ids for some of a call's texts. Messages name them by their `numbers`.
+
+    A text longer than `limit` keeps its end, or else its start. With `continue_reply`, a chat that ends
+    with the assistant stops at that turn's last word, and is not closed.
+    """
+    check_flags(chat=chat, bos=bos, continue_reply=continue_reply)
+    if blank := [i for i, item in zip(numbers, items, strict=True) if is_blank(item)]:
+        raise ValueError(
+            f"Every text needs some content, but rows {listing(blank)} are empty or missing. Fill them in, "
+            "or drop them with their labels."
+        )
+    if all(map(_is_ids, items)):
+        full = [list(item) for item in items]
+        first, settings = bos_id(host), {}
+        rows = [_cut_ids(row, limit, first, keep_end) if limit else row for row in full]
+        if chat:
+            raise ValueError("chat=True needs texts, but these are token ids. Pass the texts, or drop chat=.")
+    else:
+        writer = _Writer(host, bos, keep_end, continue_reply)
+        items = [writer.prepare(item, row, chat) for row, item in zip(numbers, items, strict=True)]
+        full = writer.ids(items)
+        rows = [
+            writer.cut(i, r, limit) if limit and len(r) > limit else r
+            for i, r in zip(items, full, strict=True)
+        ]
+        settings = {"chat": any(map(writer.is_chat, items))}
+
+    n_vocab = host.n_vocab
+    if outside := [
+        i for i, row in zip(numbers, rows, strict=True) if not row or min(row) < 0 or max(row) >= n_vocab
+    ]:
+        raise ValueError(
+            f"Rows {listing(outside)} have no tokens, or ids outside the model's 0 to {n_vocab - 1}. "
+            "Check that the tokenizer belongs to this model."
+        )
+    return Encoded(rows, sum(len(row) < len(whole) for row, whole in zip(rows, full, strict=True)), settings)
+
+
+def warn_truncated(n_cut: int, n_texts: int, limit: int | None, *, keep_end: bool) -> None:
+    """Say how many texts were cut, if any were."""
+    if n_cut:
+        warnings.warn(
+            f"{n_cut} of {n_texts} texts were truncated to {limit} tokens, and lost their "
+            f"{'start' if keep_end else 'end'}.",
+            stacklevel=4,
+        )
+
+
+def _cut_ids(row: list[int], limit: int, bos: int | None, keep_end: bool) -> list[int]:
+    if len(row) <= limit:
+        return row
+    lead = int(row[0] == bos)
+    if limit <= lead:
+        raise _too_short(limit)
+    return row[:lead] + row[lead - limit :] if keep_end else row[:limit]
+
+
+def _too_short(limit: int) -> ValueError:
+    return ValueError(
+        f"max_length={limit} leaves no room for text beside BOS or the chat template. Raise it."
+    )
+
+
+def _is_ids(item: Any) -> bool:
+    return isinstance(item, list | tuple) and all(map(is_integer, item))
+
+
+def _refuse_padding(rows: list[list[int]], pad_id: int | None) -> None:
+    """Padding can't be told from real tokens by id, so rows that look padded need their mask."""
+    for edge in (slice(-1, None), slice(0, 2), slice(0, 1)):
+        padded = [i for i, row in enumerate(rows) if set(row[edge]) == {pad_id}]
+        if 0 < len(padded) < len(rows):
+            raise ValueError(
+                f"Rows {listing(padded)} of these ids look padded, and there is no mask. Pass the texts, or "
+                "{'input_ids': ..., 'attention_mask': ...}; if every id is real, pass ids.tolist()."
+            )
+
+
+def is_blank(item: Any) -> bool:
+    """Whether a text or a conversation has no content."""
+    if isinstance(item, list | tuple):
+        return all(isinstance(m, Mapping) and "role" in m and is_blank(content_of(m)) for m in item)
+    return not item.strip(" ") if isinstance(item, str) else item is None or str(item) in ("nan", "<NA>")
+
+
+class _Writer:
+    """Tokenises strings and conversations with one tokenizer, whatever its own BOS and padding settings."""
+
+    def __init__(self, host: Host, bos: bool, keep_end: bool, continue_reply: bool) -> None:
+        self.tokenizer, self.name, self.bos = host.tokenizer, host.name, bos
+        self.keep_end, self.continue_reply = keep_end, continue_reply
+        if self.tokenizer is None:
+            raise ValueError(
+                f"No tokenizer was found for {host.name}. Give one with attach(model, tokenizer=...), "
+                "or pass token ids."
+            )
+        self.first = first_token(self.tokenizer)
+        self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+
+    def prepare(self, item: Any, row: int, chat: bool) -> Any:
+        """A string to tokenise as it stands, or a conversation."""
+        if isinstance(item, str):
+            if not chat or self.is_chat(item):
+                return item
+            item = [{"role": "user", "content": item}]
+        check_messages(item, row)
+        if self.template is None:
+            raise ValueError(f"{self.name} has no chat template. Pass plain strings, without chat=True.")
+        return item
+
+    def ids(self, items: Sequence[Any]) -> list[list[int]]:
+        rows = self._split(list(map(self._render, items)))
+        return [
+            self._with_one_bos(row, self.bos and (not self.is_chat(item) or self._chat.writes_bos))
+            for item, row in zip(items, rows, strict=True)
+        ]
+
+    def _with_one_bos(self, row: list[int], add: bool) -> list[int]:
+        leading = next((i for i, token in enumerate(row) if token != self.first), len(row))
+        row[:leading] = [self.first] * bool(leading or add)
+        return row
+
+    def cut(self, item: Any, row: list[int], limit: int) -> list[int]:
+        """Shorten to `limit` tokens. A chat loses content and keeps its template."""
+        if not self.is_chat(item):
+            return _cut_ids(row, limit, self.first, self.keep_end)
+        chat = self._chat.messages_in(item) if isinstance(item, str) else (item, self.continue_reply)
+        if chat is not None:
+            return self._cut_messages(chat[0], chat[1], row, limit)
+        pieces = self._chat.pieces(item)
+
+        def ids_of(contents: list[str]) -> list[int]:
+            pieces[::2] = contents
+            return self.ids(["".join(pieces)])[0]
+
+        # Any shorter, and a role's name that was taken for content would be cut.
+        return self._shorten(pieces[::2], ids_of, row, limit, _SHORTEST_TURN)
+
+    def _cut_messages(self, messages: Messages, continued: bool, row: list[int], limit: int) -> list[int]:
+        """Shorten the longest messages. Where that would leave only scraps, the oldest exchanges go first."""
+
+        def ids(turns: Messages) -> list[int]:
+            return self._with_one_bos(self._split([self._chat.render(turns, continued)])[0], False)
+
+        def ids_of(contents: list[str]) -> list[int]:
+            return ids([{**m, "content": content} for m, content in zip(messages, contents, strict=True)])
+
+        sizes = list(map(len, self._split(list(map(content_of, messages)))))
+        asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        if self.keep_end and asked and _level(sizes, len(row) - limit) < max(_SHORTEST_TURN, limit // 8):
+            opening = list(messages[: asked[0]])
+            fits = lambda start: len(ids([*opening, *messages[start:]])) <= limit  # noqa: E731
+            messages = [*opening, *messages[asked[bisect.bisect_left(asked[:-1], True, key=fits)] :]]
+            row = ids(messages)
+        return self._shorten(list(map(content_of, messages)), ids_of, row, limit, 1)
+
+    def _shorten(
+        self,
+        contents: list[str],
+        ids_of: Callable[[list[str]], list[int]],
+        row: list[int],
+        limit: int,
+        least: int,
+    ) -> list[int]:
+        """Cut the longest contents to one size, of at least `least` tokens, at which the chat fits."""
+        previous = len(row)
+        while len(row) > limit:
+            split = self._split(contents)
+            size = _level([len(ids) for ids in split], len(row) - limit)
+            size = min(size, previous - 1)  # A cut text may be tokenised anew into as many tokens as before.
+            if size < least:
+                raise _too_short(limit)
+            contents = [
+                self._decode(ids[-size:] if self.keep_end else ids[:size]) if len(ids) > size else content
+                for content, ids in zip(contents, split, strict=True)
+            ]
+            row, previous = ids_of(contents), size
+        return row
+
+    def _decode(self, ids: list[int]) -> str:
+        """Without the character that the cut may have broken."""
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip("\ufffd")
+
+    def is_chat(self, item: Any) -> bool:
+        """Whether this is a conversation, or a string that is already in the template."""
+        return not isinstance(item, str) or (self.template is not None and self.template.is_rendered(item))
+
+    @property
+    def _chat(self) -> ChatTemplate:
+        assert self.template is not None
+        return self.template
+
+    def _render(self, item: Any) -> str:
+        return item if isinstance(item, str) else self._chat.render(item, self.continue_reply)
+
+    def _split(self, strings: list[str]) -> list[list[int]]:
+        longest = max(map(len, strings), default=0)
+        limits.check_limit(
+            longest,
+            limits.TEXT_CHARACTERS,
+            "The length of one text, in characters,",
+            "Split it into documents.",
+        )
+        try:
+            "".join(strings).encode()
+        except UnicodeEncodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end]
+            raise ValueError(
+                f"A text is not valid Unicode at {near!r}. Decode it with its own encoding."
+            ) from error
+        return self.tokenizer(strings, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _level(sizes: list[int], excess: int) -> int:
+    """The largest size to which the longest messages can be cut so that `excess` tokens go."""
+    enough = lambda size: sum(max(0, s - size) for s in sizes) >= excess  # noqa: E731
+    return bisect.bisect_left(range(1, max(sizes) + 1), True, key=lambda size: not enough(size))

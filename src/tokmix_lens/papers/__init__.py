@@ -1,0 +1,1 @@
+"""Both papers' reproductions, and what only they need."""

@@ -1,0 +1,1 @@
+"""The Token-Mixture paper's fMRI experiment."""

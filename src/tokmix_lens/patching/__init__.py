@@ -1,0 +1,1 @@
+"""Activation patching between clean and corrupted prompts."""

@@ -1,0 +1,1 @@
+"""The one splitter, intervals, correlation and the two logistic solvers."""

@@ -1,0 +1,267 @@
+"""What steering achieves for what it costs, beside other ways to steer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from tqdm.auto import tqdm
+
+from tokmix_lens.capturing.capture import capture
+from tokmix_lens.capturing.packing import ids_as_read
+from tokmix_lens.core.checks import check_count, listing
+from tokmix_lens.data.labels import number_labels
+from tokmix_lens.mixture.baselines import (
+    DENSE_PROBE,
+    DIFFERENCE_IN_MEANS,
+    MIXTURE,
+    Labelled,
+    dense_probe,
+    difference_in_means,
+)
+from tokmix_lens.mixture.probe import contrasts
+from tokmix_lens.models.attach import hooked_for_call, host_of
+from tokmix_lens.models.decoding import decoded
+from tokmix_lens.models.generation import generate
+from tokmix_lens.models.hook_registry import attached_hooks_aside
+from tokmix_lens.models.tokenising import Texts, as_list
+from tokmix_lens.stats.intervals import grouped_ratio, share_interval
+from tokmix_lens.stats.same_text import exact_repeats
+from tokmix_lens.stats.splits import partition
+from tokmix_lens.steering.direction import Direction
+from tokmix_lens.steering.kl_meter import Meter, are_rendered, as_hooks, prefixed
+from tokmix_lens.steering.strength import Steerable, as_directions, steering_hooks, strength_for
+
+Judge = Callable[[list[str]], Any]
+
+
+class _Setting(NamedTuple):
+    method: str
+    sign: int
+    budget: float
+    alpha: float
+    kl: float
+    scores: np.ndarray
+
+
+@attached_hooks_aside()
+def evaluate_steering(
+    model: Any,
+    directions: Steerable | Mapping[str, Steerable],
+    prompts: Sequence[str],
+    judge: Judge,
+    *,
+    texts: Texts = None,
+    labels: Any = None,
+    label: Any = None,
+    groups: Any = None,
+    instruction: str | Mapping[int, str] | None = None,
+    kls: Sequence[float] | None = None,
+    alphas: Sequence[float] | None = None,
+    signs: Sequence[int] = (1, -1),
+    n_random: int = 1,
+    samples: int = 4,
+    neutral: Texts = None,
+    judge_prompt: bool | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    **options: Any,
+) -> pd.DataFrame:
+    """Steer at several strengths, have the continuations judged, and set the effect against its cost in KL.
+
+    Every setting samples with the same draws, so effects are paired with the unsteered text.
+
+    Args:
+        model: A model from any host.
+        directions: A direction; a list, to steer at several sites at once; or a dict of either by name. The
+            first is the one that the others are compared with.
+        prompts: Strings to continue. Intervals are over them, so give at least a few dozen.
+        judge: Takes a list of texts and returns a number for each, higher for more of the concept.
+        texts: With `labels`, data for the baselines "difference in means" and "dense probe", which are fitted
+            at the first direction's sites.
+        labels: Their labels.
+        label: The class to steer toward. By default the first direction's name.
+        groups: As in `find_mixture`.
+        instruction: A text to put before each prompt, as the baseline "prompt". The judge does not see it.
+            It asks for the concept, or for its opposite if `signs` is only -1. A dict has one for each sign.
+        kls: Budgets in nats, to which each method's `alpha` is calibrated. By default 0.05, 0.2 and 0.8.
+        alphas: In place of `kls`, positive strengths to use as they are.
+        signs: 1 steers toward the concept, and -1 away.
+        n_random: How many random directions to try.
+        samples: Continuations of each prompt.
+        neutral: The texts for KL, as in `kl`. With `chat=True` they are user turns, and KL is on the replies.
+        judge_prompt: Show the judge each prompt with its continuation. The default, unless they are chats.
+        seed: Fixes the draws and the random directions.
+        progress: Show a bar.
+        **options: Passed to `generate`. The defaults here are `temperature=0.7` and `top_k=40`. Attached
+            hooks are set aside, and those in `hooks=` act in every setting, the unsteered one too.
+
+    Returns:
+        For each `method`, `sign` and strength (`budget`, `alpha`, measured `kl`): the mean `score`; its
+        `effect` over no steering, from `low` to `high`; `wrong_way`, the share of prompts that move against
+        `sign`; and `lead`, how much further the first method goes at that strength; the last two with
+        intervals.
+    """
+    if kls is not None and alphas is not None:
+        raise ValueError("kls and alphas are two ways to set the strengths. Pass one of them.")
+    strengths = np.atleast_1d(
+        np.asarray((0.05, 0.2, 0.8) if kls is alphas else alphas if kls is None else kls, float)
+    )
+    signs = np.atleast_1d(signs).tolist()
+    if not strengths.size or not (strengths > 0).all() or not signs or not set(signs) <= {1, -1}:
+        raise ValueError(
+            f"Wanted positive strengths and signs of 1 or -1, but got {strengths.tolist()} and {signs}."
+        )
+    starts = as_list(prompts)
+    if not all(isinstance(prompt, str) for prompt in starts):
+        raise TypeError("prompts must be strings. For a chat model, pass chat=True.")
+    starts = [prompt for prompt in starts for _ in range(check_count("samples", samples))]
+    instructions, background = _instructions(instruction, signs), as_hooks(options.pop("hooks", ()))
+    with hooked_for_call(model, background):
+        methods = _methods(model, directions, texts, labels, label, groups, n_random, seed)
+    options = (
+        ({} if options.get("temperature") == 0 else {"temperature": 0.7, "top_k": 40})
+        | options
+        | {"seed": seed}
+    )
+    chat = options.get("chat") or are_rendered(host_of(model), starts)
+    shown = not chat if judge_prompt is None else judge_prompt
+
+    def judged(hooks: Any = (), before: str = "") -> np.ndarray:
+        endings = generate(
+            model, prefixed(host_of(model), starts, before), hooks=[*background, *hooks], **options
+        )
+        return _scores(
+            judge, [prompt * shown + ending for prompt, ending in zip(starts, endings, strict=True)]
+        )
+
+    meter = Meter(model, neutral, chat=chat, bos=options.get("bos", True), hooks=background)
+    settings = [_Setting("unsteered", 0, np.nan, 0.0, 0.0, judged())]
+    grid = [
+        (name, sign, size)
+        for name in methods
+        for sign in dict.fromkeys(signs)
+        for size in np.unique(strengths).tolist()
+    ]
+    for name, sign, size in tqdm(
+        grid, desc="steer", unit="setting", delay=1, leave=False, disable=not progress
+    ):
+        if alphas is None:
+            budget, (alpha, cost) = size, strength_for(meter, methods[name], size, sign)
+        else:
+            budget, alpha, cost = np.nan, sign * size, meter.kl(steering_hooks(methods[name], sign * size))
+        settings.append(
+            _Setting(name, sign, budget, alpha, cost, judged(steering_hooks(methods[name], alpha)))
+        )
+    for sign, before in instructions.items():
+        settings.append(
+            _Setting("prompt", sign, np.nan, np.nan, meter.kl(prefix=before), judged(before=before))
+        )
+    return _table(settings, exact_repeats(starts), alphas is None)
+
+
+def _instructions(given: str | Mapping[int, str] | None, signs: Sequence[int]) -> dict[int, str]:
+    """The text that goes before each prompt, by the sign that it asks for."""
+    by_sign: Any = given if isinstance(given, Mapping) else {max(signs): given} if given else {}
+    if not set(by_sign) <= set(signs) or not all(isinstance(text, str) and text for text in by_sign.values()):
+        raise ValueError(
+            f"instruction must be a text, or a dict with a text for some of the signs {list(signs)}, but is "
+            f"{given!r:.80}."
+        )
+    return {sign: text if text[-1].isspace() else f"{text}\n" for sign, text in by_sign.items()}
+
+
+def _methods(
+    model: Any, given: Any, texts: Texts, labels: Any, label: Any, groups: Any, n_random: int, seed: int
+) -> dict[str, list[Direction]]:
+    if not isinstance(given, Mapping):
+        given = {"direction" if as_directions(given)[0].tokens is None else MIXTURE: given}
+    methods = {name: as_directions(each) for name, each in given.items()}
+    if not methods or (texts is None) != (labels is None):
+        raise ValueError("Wanted at least one direction, and texts= and labels= together or not at all.")
+    for direction in (direction for each in methods.values() for direction in each):
+        direction.check(model)
+    first = next(iter(methods.values()))
+    added = {} if texts is None else _fitted(model, first, texts, labels, label, groups, seed)
+    generator = torch.Generator().manual_seed(seed + 0x5EED)
+    for i in range(n_random and check_count("n_random", n_random)):
+        noise = torch.randn(len(first[0].vector), generator=generator)
+        made = [Direction(noise, each.site, model=model) for each in first]
+        added["random" if n_random == 1 else f"random {i + 1}"] = made
+    if taken := [name for name in methods if name in (*added, "prompt", "unsteered")]:
+        raise ValueError(f"{listing(taken)} is the name of a baseline here. Give your direction another.")
+    return methods | added
+
+
+def _fitted(
+    model: Any, like: list[Direction], texts: Texts, labels: Any, label: Any, groups: Any, seed: int
+) -> dict[str, list[Direction]]:
+    """Both baselines at each of these directions' sites, from texts that are read as theirs were."""
+    items = as_list(texts)
+    classes, codes = number_labels(labels, len(items))
+    names, wanted = list(map(str, classes.tolist())), like[0].name if label is None else str(label)
+    if wanted not in names:
+        raise ValueError(
+            f"The baselines need the class to steer toward. Pass label=, one of {listing(names)}."
+        )
+    reading = like[0].origin.tokenisation if like[0].origin else {}
+    reading = {
+        name: reading[name] for name in ("pool", "chat", "bos", "max_length", "pack") if name in reading
+    }
+    reading = {} if reading.get("pool") == "tokens" else reading
+    acts, host = (
+        capture(model, items, [each.site for each in like], progress=False, **reading),
+        host_of(model),
+    )
+    parts = partition(
+        decoded(host, items), classes, codes, groups, seed, ids_as_read(host, items, **reading)
+    ).parts
+    tuning, y = parts == "validation", torch.tensor(codes)
+    contrast = contrasts(len(names))[names.index(wanted)]
+    fitted: dict[str, list[Direction]] = {DIFFERENCE_IN_MEANS: [], DENSE_PROBE: []}
+    for own in (acts[each.site] for each in like):
+        x = own.origin.as_seen(own.tensor)
+        probe = dense_probe(Labelled(x[~tuning], y[~tuning]), Labelled(x[tuning], y[tuning]))
+        for made, linear in zip(fitted.values(), (difference_in_means(Labelled(x, y)), probe), strict=True):
+            made.append(Direction(own.origin.as_seen(contrast @ linear.vectors.double()), origin=own.origin))
+    return fitted
+
+
+def _scores(judge: Judge, texts: list[str]) -> np.ndarray:
+    verdicts = judge(texts)
+    try:
+        scores = np.array(verdicts.tolist() if hasattr(verdicts, "tolist") else list(verdicts), float)
+    except (TypeError, ValueError):
+        scores = np.array(np.nan)
+    if scores.shape != (len(texts),) or not np.isfinite(scores).all():
+        raise ValueError(
+            f"The judge must return a finite number for each of its {len(texts)} texts, but gave "
+            f"{verdicts!r:.120}."
+        )
+    return scores
+
+
+def _table(settings: list[_Setting], units: np.ndarray, by_budget: bool) -> pd.DataFrame:
+    base, first, nothing, records = settings[0].scores, {}, (np.nan,) * 3, []  # type: ignore[var-annotated]
+    for setting in settings:
+        moved, sign = setting.scores - base, setting.sign
+        wrong = share_interval(sign * np.bincount(units, moved) < -1e-12) if sign else nothing
+        rival = first.setdefault((sign, setting.budget if by_budget and sign else setting.alpha), setting)
+        lead = (
+            nothing
+            if rival is setting or setting.method == "prompt"
+            else grouped_ratio(sign * (rival.scores - setting.scores), 1, units)
+        )
+        records.append(
+            (*setting[:5], setting.scores.mean(), *grouped_ratio(moved, 1, units), *wrong, *lead, len(base))
+        )
+    columns = ["method", "sign", "budget", "alpha", "kl", "score", "effect", "low", "high"]
+    return pd.DataFrame(
+        records,
+        columns=[
+            *columns,
+            *(f"{n}{end}" for n in ("wrong_way", "lead") for end in ("", "_low", "_high")),
+            "n",
+        ],
+    )
