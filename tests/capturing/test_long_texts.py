@@ -10,6 +10,8 @@ import tiny
 import tokmix_lens as tml
 from tiny import assert_close, assert_differs
 from tokmix_lens.capturing import packing
+from tokmix_lens.capturing.capture import reading_like
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.models.attach import host_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were truncated")
@@ -78,11 +80,11 @@ def test_a_long_texts_own_activations_patch_it_to_no_effect(plain):
 @pytest.mark.filterwarnings("error")
 def test_the_ids_as_read_follow_the_options_of_capture(plain):
     host, whole = host_of(plain), [(0, *tiny.tokenizer().encode(text)) for text in TEXTS]
-    assert packing.ids_as_read(host, TEXTS, max_length=9, progress=False) == list(map(tuple, ends(9)))
-    assert packing.ids_as_read(host, TEXTS, max_length=9, pack="cut") == [row[:9] for row in whole]
-    assert packing.ids_as_read(host, TEXTS, max_length=9, pool="mean") == whole
+    assert packing.ids_as_read(host, TEXTS, Reading(max_length=9)) == list(map(tuple, ends(9)))
+    assert packing.ids_as_read(host, TEXTS, Reading(max_length=9, pack="cut")) == [row[:9] for row in whole]
+    assert packing.ids_as_read(host, TEXTS, Reading(max_length=9, pool="mean")) == whole
     like = tml.capture(plain, tiny.TEXTS, 1, bos=False, max_length=30)
-    assert packing.ids_as_read(host, TEXTS, like=like) == [row[1:][-30:] for row in whole]
+    assert packing.ids_as_read(host, TEXTS, reading_like(host, like)) == [row[1:][-30:] for row in whole]
 
 
 @pytest.mark.parametrize("pack", ["split", "join"])
@@ -90,7 +92,7 @@ def test_one_long_document_takes_memory_in_proportion(plain, pack):
     host, n = host_of(plain), 20_000
     corpus = packing.open_corpus(host, [[0, *[7] * n]], None, "utf-8", False)
     tracemalloc.start()
-    kept = list(packing.Windows(host, corpus, packing.Reading("tokens", False, True, 64, False, pack, None)))
+    kept = list(packing.Windows(host, corpus, Reading(pool="tokens", max_length=64, pack=pack)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(packing.index_of(kept, "tokens")) == n

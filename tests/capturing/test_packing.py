@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import tiny
 import tokmix_lens as tml
 from tiny import assert_close
-from tokmix_lens.capturing.packing import Reading, Windows, index_of, open_corpus
+from tokmix_lens.capturing.packing import Windows, index_of, open_corpus
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.models.attach import host_of
 
 CORPUS = tiny.corpus(12)
@@ -30,7 +31,7 @@ def test_every_token_but_the_first_gets_one_row_and_none_is_at_a_first_position(
     shared, sizes, limit, pack, bos, most
 ):
     host, texts = host_of(shared), [[0 if bos else 5, *range(10 + i, 9 + i + n)] for i, n in enumerate(sizes)]
-    reading = Reading("tokens", False, bos, limit, False, pack, most)
+    reading = Reading(pool="tokens", bos=bos, max_length=limit, pack=pack, max_tokens=most)
     windows = list(Windows(host, open_corpus(host, texts, None, "utf-8", False), reading))
     wanted = [[i, p, token] for i, text in enumerate(texts) for p, token in enumerate(text) if p]
     assert index_of(windows, "tokens").to_numpy().tolist() == wanted[:most]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tokmix_lens as tml
-from tokmix_lens.data.tasks import split_task
+from tokmix_lens.stats.task_splits import split_task
 
 PAIRS = pd.DataFrame(
     {

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 import tokmix_lens as tml
-from tokmix_lens.data.tasks import split_task
-from tokmix_lens.stats.splits import partition, subsample, units_of
+from tokmix_lens.stats.splits import clusters_of, partition, subsample
+from tokmix_lens.stats.task_splits import split_task
 
 CLASSES = np.array(["no", "yes"])
 ORIGINALS = [f"{text[:-1]}, says Zoë's café." for text in tml.sentiment_examples().text[::2]]
@@ -67,7 +67,7 @@ def test_copies_are_joined_without_their_original_and_in_any_form():
             [[9, i, i + 100, i + 200, 7] for i in wanted[: len(long)]],
         ),
     ]:
-        assert units_of(first + second, None).tolist() == wanted
+        assert clusters_of(first + second, None).tolist() == wanted
 
 
 def test_short_sentences_that_differ_in_one_word_are_joined():
@@ -78,7 +78,7 @@ def test_short_sentences_that_differ_in_one_word_are_joined():
         (texts, [text.replace(" ", " so ", 1) for text in texts]),
         (texts, [text.replace(" w", " ", 1) for text in texts]),
     ]:
-        assert units_of(first + second, None).tolist() == [*range(100)] * 2
+        assert clusters_of(first + second, None).tolist() == [*range(100)] * 2
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,8 @@ def test_short_sentences_that_differ_in_one_word_are_joined():
 )
 def test_a_templated_set_is_not_joined_but_its_copies_are(template):
     texts = [template.format(*words) for words in itertools.product(NAMES, THINGS)]
-    assert units_of(texts, None).tolist() == [*range(400)]
-    assert units_of(texts + [f"RT {text}" for text in texts], None).tolist() == [*range(400)] * 2
+    assert clusters_of(texts, None).tolist() == [*range(400)]
+    assert clusters_of(texts + [f"RT {text}" for text in texts], None).tolist() == [*range(400)] * 2
 
 
 @pytest.mark.parametrize(

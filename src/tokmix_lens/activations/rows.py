@@ -13,13 +13,16 @@ from torch import Tensor
 from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, serve
 from tokmix_lens.activations.text_hashes import WholeTexts, sums_in_parts
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.messages import size_text
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site
+from tokmix_lens.core.views import Summarised, View, fragment, place
 
 Numbers = Int[np.ndarray, "n"]
 
 
-class Activations:
+class Activations(Summarised):
     """Rows of the residual stream at one site, in input order, in float32 on the CPU.
 
     Indexing selects rows and keeps the origin, so scikit-learn can split one like an array.
@@ -55,6 +58,10 @@ class Activations:
         return self.origin.site
 
     @property
+    def reading(self) -> Reading:
+        return self.origin.reading
+
+    @property
     def tokenisation(self) -> dict[str, Any]:
         """How the texts were read: `bos`, `max_length`, `pool` and so on."""
         return self.origin.tokenisation
@@ -84,10 +91,20 @@ class Activations:
     def __repr__(self) -> str:
         return f"Activations({self.origin.model}, site={self.site!r}, pool={self.pool!r}, shape={self.shape})"
 
-    def _repr_html_(self) -> str:
-        from tokmix_lens.report.summaries import summary
-
-        return summary(self)._repr_html_()
+    def summary(self) -> View:
+        kinds = {"tokens": "one for each token", "last": "each text's last token", "mean": "each text's mean"}
+        facts = {
+            "Rows": f"{len(self):,} of width {self.shape[1]:,}: {kinds[self.pool]}",
+            "Size": size_text(4 * len(self) * self.shape[1]),
+            "Kept": f"on disk, in {self.path.name}" if hasattr(self, "path") else "in memory",
+            "Read with": ", ".join(f"{name}={value!r}" for name, value in self.tokenisation.items()),
+            "Weights": f"{self.origin.processing}, {self.origin.dtype}",
+        }
+        if self.n_truncated:
+            facts["Cut short"] = f"{self.n_truncated:,} texts"
+        if hooks := self.origin.data.get("hooks"):
+            facts["With hooks"] = ", ".join(hooks)
+        return View(fragment("facts", f"Activations: {place(self.origin, self.site)}", facts))
 
     def take(self, numbers: Numbers) -> Float[Tensor, "n d_model"]:
         """A copy of these rows, as a plain tensor."""
@@ -163,7 +180,7 @@ def read_rows(
         if origin is not None:
             x.origin.check_place(origin, what, "Capture them there, or pass .tensor to use them anyway.")
             if conversion := origin.conversion_from(x.origin):
-                rows = rows * conversion[0] + conversion[1]
+                rows = conversion.rows(rows)
     elif isinstance(x, dict):
         raise TypeError(f"{what} must be from one site, but are a dict of {len(x)} sites. Pick one of them.")
     elif not isinstance(x, Tensor) and np.asarray(x).dtype.kind not in "fiub":

@@ -2,7 +2,6 @@
 
 import shutil
 import uuid
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from tokmix_lens.activations.rows import Numbers
 from tokmix_lens.activations.shards import PATTERN, Shard, shard_path, write_shard
 from tokmix_lens.activations.store import KIND, column_names
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import size_text
+from tokmix_lens.core.messages import size_text
 from tokmix_lens.core.origin import Origin
 
 _REMEDY = "For a new capture, choose another folder or pass overwrite=True."
@@ -80,7 +79,7 @@ class Writer:
 
     def bytes_to_come(self, n_rows: int) -> int:
         """The disk space that a store of this many rows still needs."""
-        item = 4 if self.origin.tokenisation["pool"] == "mean" else self._dtype.itemsize
+        item = 4 if self.origin.reading.pool == "mean" else self._dtype.itemsize
         written = sum(path.stat().st_size for path in self.folder.glob(PATTERN))
         return max(0, n_rows * (item * self.origin.d_model + 12) - written)
 
@@ -100,14 +99,14 @@ class Writer:
         narrow = rows.to(self._dtype)
         rows = narrow if narrow is rows or torch.equal(narrow.float(), rows) else rows
         check_disk(self.folder, rows.nbytes)
-        names = column_names(self.origin.tokenisation["pool"])
+        names = column_names(self.origin.reading.pool)
         columns = {name: torch.tensor(index[name].to_numpy(), dtype=torch.int32) for name in names}
         write_shard(self.folder, number, self._name + key, rows, columns)
 
     def finish(
-        self, keys: list[str], shard_ends: Numbers, text_ends: Numbers, n_truncated: int, **known: dict
+        self, keys: list[str], shard_ends: Numbers, text_ends: Numbers, n_truncated: int, origin: Origin
     ) -> None:
-        """Write the manifest that lets the store open. `known` completes the origin."""
+        """Write the manifest that lets the store open. Only now is all of `origin` known."""
         names = [self._name + key for key in keys]
         if self._finished not in (None, names) or len(list(self.folder.glob(PATTERN))) > len(keys):
             raise _other(self.folder, self._cause)
@@ -118,10 +117,10 @@ class Writer:
             )
         fields = {
             "complete": True,
-            "origin": replace(self.origin, **known).to_json(),  # type: ignore[arg-type]
+            "origin": origin.to_json(),
             "name": self._name,
             "settings": self._settings,
-            "pool": self.origin.tokenisation["pool"],
+            "pool": self.origin.reading.pool,
             "n_truncated": n_truncated,
             "shards": names,
         }
@@ -131,7 +130,7 @@ class Writer:
 
 def _other_packing(fields: dict[str, Any], origin: Origin) -> str:
     was = fields["origin"]["tokenisation"].get("pack")
-    return "" if was == origin.tokenisation.get("pack") else f"packing (pass pack={was!r} to go on) or other "
+    return "" if was == origin.reading.pack else f"packing (pass pack={was!r} to go on) or other "
 
 
 def _other(folder: Path, what: str) -> FileExistsError:

@@ -14,22 +14,20 @@ from tokmix_lens.activations.live import Live, Pending
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.activations.shuffle import MEMORY, pile_rows
 from tokmix_lens.capturing.packing import (
-    Reading,
     Window,
     Windows,
-    default_pack,
-    defaults_from,
     index_of,
     key_of,
     open_corpus,
 )
 from tokmix_lens.capturing.pooling import collect, row_counts
 from tokmix_lens.capturing.to_disk import capture_to
-from tokmix_lens.core.checks import check_count
-from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.checks import check_count, check_flags
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.reading import UNKNOWN, Reading
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.torchrun import Ranks, default_device
+from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.models.attach import hooked_for_call, host_of
 from tokmix_lens.models.hook_registry import attached, attached_hooks_aside
@@ -94,25 +92,61 @@ def capture(  # type: ignore[misc]
         batch_tokens: The most tokens in a batch, padding included. Lower it to save memory.
         progress: Show a bar when the job takes more than a second.
     """
+    host = host_of(model)
+    names = parse_sites(host, site_like(like, site))
+    reading = reading_like(
+        host,
+        like,
+        pool=pool,
+        chat=chat,
+        bos=bos,
+        max_length=max_length,
+        include_first=include_first,
+        pack=pack,
+        max_tokens=max_tokens,
+    )
+    sites = list(dict.fromkeys(names.values()))
+    results = capture_sites(
+        model,
+        open_corpus(host, texts, text, encoding, to is not None),
+        sites if is_many(site) else sites[0],
+        reading,
+        to=to,
+        hooks=hooks,
+        overwrite=overwrite,
+        shard_tokens=shard_tokens,
+        batch_tokens=batch_tokens,
+        progress=progress,
+    )
+    return {name: results[at] for name, at in names.items()} if is_many(site) else results[sites[0]]
+
+
+def capture_sites(
+    model: Any,
+    texts: Corpus | list[Any],
+    sites: list[Site] | Site,
+    reading: Reading,
+    *,
+    to: str | os.PathLike[str] | None = None,
+    hooks: Sequence[Hook] = (),
+    overwrite: bool = False,
+    shard_tokens: int | None = None,
+    batch_tokens: int | None = None,
+    progress: bool = False,
+) -> dict[Site, Activations]:
+    """`capture` behind the public boundary, for parsed sites. Each of a list gets its own folder in `to`."""
     check_flags(overwrite=overwrite, progress=progress)
     if to is None and (overwrite or shard_tokens):
         raise ValueError("overwrite= and shard_tokens= are for a capture to disk. Pass to=, or drop them.")
-    host = host_of(model)
-    site, bos, max_length = reading_like(host, like, site, bos, max_length)
-    pack = default_pack(pool) if pack is None else pack
-    reading = Reading(pool, chat, bos, max_length, include_first, pack, max_tokens)
-    names = parse_sites(host, site)
-    sites = list(dict.fromkeys(names.values()))
-    windows = Windows(host, open_corpus(host, texts, text, encoding, to is not None), reading)
+    corpus = texts if isinstance(texts, Corpus) else Corpus(texts, None, "utf-8")
+    windows, many = Windows(host_of(model), corpus, reading), isinstance(sites, list)
     with hooked_for_call(model, hooks):
-        origins = _origins(windows, sites)
+        origins = _origins(windows, sites if isinstance(sites, list) else [sites])
         if to is None:
-            results = _in_memory(windows, origins, batch_tokens, progress)
-        else:
-            folders = {at: Path(to).expanduser() / (f"site-{at}" if is_many(site) else "") for at in sites}
-            options = {"shard_tokens": shard_tokens, "batch_tokens": batch_tokens}
-            results = capture_to(folders, windows, origins, overwrite=overwrite, progress=progress, **options)
-    return {name: results[at] for name, at in names.items()} if is_many(site) else results[sites[0]]
+            return _in_memory(windows, origins, batch_tokens, progress)
+        folders = {site: Path(to).expanduser() / (f"site-{site}" if many else "") for site in origins}
+        options = {"shard_tokens": shard_tokens, "batch_tokens": batch_tokens}
+        return capture_to(folders, windows, origins, overwrite=overwrite, progress=progress, **options)
 
 
 def stream(
@@ -139,9 +173,10 @@ def stream(
     `capture`.
     """
     host = host_of(model)
-    site, bos, max_length = reading_like(host, like, site, bos, max_length)
-    at = parse_site(site, host.n_layers)
-    reading = Reading("tokens", chat, bos, max_length, False, pack, max_tokens)
+    at = parse_site(site_like(like, site), host.n_layers)
+    reading = reading_like(
+        host, like, pool="tokens", chat=chat, bos=bos, max_length=max_length, pack=pack, max_tokens=max_tokens
+    )
     windows = Windows(host, open_corpus(host, texts, text, encoding, True), reading)
     size = pile_rows(host.d_model, check_count("memory", memory))
 
@@ -163,7 +198,7 @@ def stream(
             shared[owned] = rows.to(shared.device)
             team.add(shared)
             rows = shared.cpu()
-        as_read = replace(origin, tokenisation=dict(windows.settings))
+        as_read = replace(origin, reading=windows.as_read)
         return Activations(rows, as_read, "tokens", index_of(group, "tokens"))
 
     def pending() -> Iterator[Pending]:
@@ -187,26 +222,44 @@ def parse_sites(host: Host, site: Any) -> dict[Site, Site]:
     return {name: parse_site(name, host.n_layers) for name in names}
 
 
-def reading_like(
-    host: Host, like: Any, site: Any, bos: bool | None, max_length: int | None
-) -> tuple[Any, bool, int | None]:
-    """The site, `bos` and `max_length`: as given, or else as `like` was made."""
-    bos, max_length = defaults_from(host, like, bos, max_length)
-    if like is not None:
-        site = like.site if site is None else site
-        if like.origin is not None:
-            check_belongs(host, like.origin, "like")
-        elif like.site is not None:
-            like.check(host.model)
-    if site is None:
+def site_like(like: Any, site: Any) -> Any:
+    """`site`, or else that of `like`."""
+    _check_like(like)
+    if site is None and (like is None or like.site is None):
         raise ValueError("Say where to capture: pass site=, such as site=7 or site='final', or like=.")
-    return site, bos, max_length
+    return like.site if site is None else site
+
+
+def reading_like(host: Host, like: Any, **keywords: Any) -> Reading:
+    """The `Reading` of a public function's keywords. A `bos` or `max_length` of None is taken from `like`."""
+    _check_like(like)
+    if like is not None and like.origin is not None:
+        check_belongs(host, like.origin, "like")
+    elif like is not None and like.site is not None:
+        like.check(host.model)
+    made = UNKNOWN if like is None else like.reading
+    if keywords.get("bos") is None:
+        keywords["bos"] = made.bos
+    if keywords.get("max_length") is None and made.max_length:
+        keywords["max_length"] = min(made.max_length, host.n_ctx or made.max_length)
+    return Reading(**keywords)
+
+
+def reading_of_options(host: Host, options: dict[str, Any]) -> Reading:
+    """Goes once every caller makes its own `Reading`."""
+    names = ("pool", "chat", "bos", "max_length", "pack")
+    return reading_like(host, options.get("like"), **{n: options[n] for n in names if n in options})
+
+
+def _check_like(like: Any) -> None:
+    if like is not None and not hasattr(like, "reading"):
+        raise TypeError(f"like must be a dictionary or Activations, but is a {type(like).__name__}.")
 
 
 def _origins(windows: Windows, sites: list[Site]) -> dict[Site, Origin]:
     data = {"hooks": [repr(hook) for hook in attached(windows.host)]}
     return {
-        site: replace(origin, tokenisation=dict(windows.settings), data=data)
+        site: replace(origin, reading=windows.as_read, data=data)
         for site, origin in site_origins(windows.host, sites).items()
     }
 
@@ -220,7 +273,7 @@ def _in_memory(
     return {
         site: Activations(
             kept[site],
-            replace(origin, tokenisation=windows.settings, data=data | origin.data),
+            replace(origin, reading=windows.as_read, data=data | origin.data),
             pool,
             index,
             windows.n_truncated,

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
-from tokmix_lens.core.checks import check_choice, check_count, listing
-from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.messages import argument, listing
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.data.corpus import JSON_SUFFIXES, TEXT_SUFFIXES, Corpus
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.tokenising import (
@@ -21,14 +21,11 @@ from tokmix_lens.models.tokenising import (
     bos_id,
     checked_items,
     encode_items,
+    fitted_to,
     is_blank,
-    length_limit,
     warn_truncated,
 )
 
-POOLS = ("last", "mean", "tokens")
-_PACKS = {"last": ("end", "cut"), "mean": ("split", "end", "cut"), "tokens": ("split", "join", "end", "cut")}
-"""What each pooling can do with a long text. The first is its default."""
 _LONGEST_WINDOW = 1024
 _TEXTS_AT_ONCE = 256
 
@@ -44,64 +41,12 @@ class Window(NamedTuple):
         return Window(*(column[start:end] for column in self))
 
 
-@dataclass(frozen=True)
-class Reading:
-    """How texts become rows. `capture` explains the fields."""
-
-    pool: str
-    chat: bool
-    bos: bool
-    max_length: int | None
-    include_first: bool
-    pack: str
-    max_tokens: int | None
-
-    def __post_init__(self) -> None:
-        check_choice("pool", self.pool, POOLS)
-        check_choice(f"With pool={self.pool!r}, pack", self.pack, _PACKS[self.pool])
-        check_flags(chat=self.chat, bos=self.bos, include_first=self.include_first)
-        if self.max_tokens is not None:
-            check_count("max_tokens", self.max_tokens)
-            if self.pool != "tokens":
-                raise ValueError(f"max_tokens= needs pool='tokens', but pool is {self.pool!r}.")
-
-    @property
-    def truncates(self) -> bool:
-        """Whether a long text loses tokens, and does not go on in further windows."""
-        return self.pack in ("end", "cut")
-
-
-def default_pack(pool: str) -> str:
-    """The packing that keeps what this pooling reads: a text's end, or all of it."""
-    check_choice("pool", pool, POOLS)
-    return _PACKS[pool][0]
-
-
-def defaults_from(host: Host, like: Any, bos: bool | None, max_length: int | None) -> tuple[bool, int | None]:
-    """`bos` and `max_length`: as given, or else as `like` was made."""
-    if like is not None and not hasattr(like, "tokenisation"):
-        raise TypeError(f"like must be a dictionary or Activations, but is a {type(like).__name__}.")
-    settings = {} if like is None else like.tokenisation
-    if max_length is None and settings.get("max_length"):
-        max_length = min(settings["max_length"], host.n_ctx or settings["max_length"])
-    return bool(settings.get("bos", True)) if bos is None else bos, max_length
-
-
-def ids_as_read(host: Host, items: Texts, **options: Any) -> list[tuple[int, ...]]:
-    """Each text's token ids as `capture` would feed them with these options, and with no warning.
-
-    A text that is split over windows is given whole. Options that don't affect reading are ignored.
-    """
-    pool, pack = options.get("pool", "last"), options.get("pack")
-    bos, max_length = defaults_from(host, options.get("like"), options.get("bos"), options.get("max_length"))
-    reading = Reading(
-        pool, options.get("chat", False), bos, max_length, True, pack or default_pack(pool), None
-    )
-    corpus = open_corpus(host, items, options.get("text"), options.get("encoding", "utf-8-sig"), False)
-    texts = list(corpus)
-    whole = Windows(host, Corpus(texts, None, "utf-8"), reading).whole_texts()
+def ids_as_read(host: Host, items: list[Any], reading: Reading) -> list[tuple[int, ...]]:
+    """Each text's token ids as `capture` would feed them, with no warning. A split text is given whole."""
+    reading = replace(reading, include_first=True, max_tokens=None)
+    whole = Windows(host, Corpus(items, None, "utf-8"), reading).whole_texts()
     by_number = {int(text.text[0]): tuple(text.ids.tolist()) for text in whole}
-    return [by_number.get(number, ()) for number in range(len(texts))]
+    return [by_number.get(number, ()) for number in range(len(items))]
 
 
 def open_corpus(host: Host, texts: Texts, text: str | None, encoding: str, wants_file: bool) -> Corpus:
@@ -124,7 +69,8 @@ def open_corpus(host: Host, texts: Texts, text: str | None, encoding: str, wants
         return Corpus(texts, text, encoding)
     if text is not None:
         raise ValueError(
-            f"text={text!r} names a field of a file or data set, but these are plain texts. Drop it."
+            f"{argument('text', text)} names a field of a file or data set, but these are plain texts. "
+            "Drop it."
         )
     return Corpus(checked_items(host, texts), None, encoding)
 
@@ -133,20 +79,23 @@ class Windows:
     """The windows of a corpus, in order. After a full pass, the counts describe it."""
 
     def __init__(self, host: Host, corpus: Corpus, reading: Reading) -> None:
-        self.host, self.corpus, self.reading = host, corpus, reading
-        self.limit = length_limit(host, reading.max_length)
+        limit = fitted_to(host, reading).max_length
         if not reading.truncates:
             if reading.max_length is None and reading.pool == "tokens":
-                self.limit = min(self.limit or _LONGEST_WINDOW, _LONGEST_WINDOW)
-            if self.limit == 1:
-                raise ValueError("max_length=1 leaves no room for text beside the first position. Raise it.")
-        self.n_texts, self.n_truncated = 0, 0
-        self.settings = {
-            "bos": bool(reading.bos),
-            "max_length": self.limit,
-            "pool": reading.pool,
-            "pack": reading.pack,
-        }
+                limit = min(limit or _LONGEST_WINDOW, _LONGEST_WINDOW)
+            if limit == 1:
+                raise ValueError(
+                    f"{argument('max_length', 1)} leaves no room for text beside the first position. "
+                    "Raise it."
+                )
+        self.host, self.corpus, self.limit = host, corpus, limit
+        self.reading = replace(reading, max_length=limit, saved=None)
+        self.n_texts, self.n_truncated, self._has_chat = 0, 0, False
+
+    @property
+    def as_read(self) -> Reading:
+        """For an origin: its `chat` says whether any text so far was one, however it was given."""
+        return replace(self.reading, chat=self._has_chat)
 
     def __iter__(self) -> Iterator[Window]:
         self.n_truncated, reading = 0, self.reading
@@ -165,7 +114,7 @@ class Windows:
                 break
         if not count:
             raise ValueError("texts is empty. Pass at least one text.")
-        warn_truncated(self.n_truncated, self.n_texts, self.limit, keep_end=reading.pack == "end")
+        warn_truncated(self.n_truncated, self.n_texts, reading)
 
     def groups(self, tokens: int) -> Iterator[list[Window]]:
         """Consecutive windows, in groups that close at this many tokens. A mean's windows stay together."""
@@ -202,9 +151,7 @@ class Windows:
 
     def _encode(self, numbered: list[tuple[int, Any]]) -> Any:
         numbers, items = zip(*numbered, strict=True)
-        chat, bos, keep_end = self.reading.chat, self.reading.bos, self.reading.pack == "end"
-        limit = self.limit if self.reading.truncates else None
-        return encode_items(self.host, list(items), numbers, chat, bos, limit, keep_end=keep_end)
+        return encode_items(self.host, list(items), numbers, self.reading)
 
     def whole_texts(self) -> Iterator[Window]:
         """A window for each text, before any is split or joined."""
@@ -213,9 +160,9 @@ class Windows:
         may_skip = reading.pool == "tokens" and not reading.truncates
         numbered = (pair for pair in enumerate(self.corpus) if not (may_skip and is_blank(pair[1])))
         while chunk := list(itertools.islice(numbered, _TEXTS_AT_ONCE)):
-            rows, n_truncated, settings = self._encode(chunk)
+            rows, n_truncated, has_chat = self._encode(chunk)
             self.n_truncated += n_truncated
-            self.settings["chat"] = self.settings.get("chat") or settings.get("chat", False)
+            self._has_chat |= has_chat
             for (number, _), row in zip(chunk, rows, strict=True):
                 position = np.arange(len(row))
                 if reading.pool != "last" and not reading.include_first:

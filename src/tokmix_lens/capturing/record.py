@@ -13,9 +13,10 @@ from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.capturing.capture import is_many, parse_sites
-from tokmix_lens.capturing.packing import POOLS
-from tokmix_lens.core.checks import check_choice, check_finite, listing
+from tokmix_lens.core.checks import check_choice, check_finite
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.reading import POOLS, Reading
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.token_grid import Grid, Prompt
@@ -105,7 +106,7 @@ class Recording:
             )
             rows = rows[["text"]].drop_duplicates()
         check_finite(tensor, f"The activations at site {site!r}")
-        origin = replace(tape.origin, tokenisation={"pool": self._pool})
+        origin = replace(tape.origin, reading=Reading.from_json({"pool": self._pool}))
         return Activations(tensor, origin, self._pool, rows.reset_index(drop=True))
 
 

@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.activations.store import KIND, Store
@@ -18,6 +18,7 @@ from tokmix_lens.capturing.pooling import collect
 from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
 
 _SHARD_TOKENS = 2**16
@@ -57,17 +58,16 @@ def capture_to(
         if team.leads:
             needed = sum(writer.bytes_to_come(expected or 0) for writer in writers.values())
             check_disk(next(iter(folders.values())), needed)
-        hidden = not (progress and team.leads)
-        with tqdm(
-            total=expected, desc="capture", unit="row", unit_scale=True, delay=1, disable=hidden
-        ) as bar:
+        with progress_bar(None, "capture", progress and team.leads, total=expected) as bar:
             written = _write_shards(writers, windows, chain([first], groups), batch_tokens, team, bar)
         team.wait()
         if team.leads:
             digest = hashlib.sha256("".join(written[0]).encode()).hexdigest()
             for site, writer in writers.items():
                 data = origins[site].data | {"n_texts": windows.n_texts, "sha256": digest}
-                writer.finish(*written, windows.n_truncated, tokenisation=windows.settings, data=data)
+                writer.finish(
+                    *written, windows.n_truncated, replace(origins[site], reading=windows.as_read, data=data)
+                )
         team.wait()
         return {site: Store(folder, saving.read(folder)) for site, folder in folders.items()}
 

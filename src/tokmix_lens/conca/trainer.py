@@ -14,7 +14,6 @@ from typing import Any
 
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.training_data import Feed, feed_of
 from tokmix_lens.conca import checkpoints, posterior
@@ -24,6 +23,7 @@ from tokmix_lens.conca.run import Run
 from tokmix_lens.conca.surrogates import penalty
 from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.dictionaries.row_errors import batches_for
 
 _CHECKPOINT_SECONDS = 300
@@ -132,14 +132,7 @@ class _Job:
     def train(self, eval_every: int, checkpoint_every: int | None, progress: bool) -> ConCA:
         run = self.run
         try:
-            with tqdm(
-                total=run.config.steps,
-                initial=run.step,
-                desc="train",
-                unit="step",
-                delay=1,
-                disable=not progress,
-            ) as bar:
+            with progress_bar(None, "train", progress, total=run.config.steps, done=run.step) as bar:
                 self._loop(eval_every, checkpoint_every, bar)
             cause = "the data ran out and can't be read again"
         except KeyboardInterrupt:

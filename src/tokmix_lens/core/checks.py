@@ -1,14 +1,16 @@
 """Argument checks that the public functions share."""
 
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from jaxtyping import Float
 from torch import Tensor
+
+from tokmix_lens.core.messages import listing, size_text
 
 
 def is_integer(value: Any) -> bool:
@@ -29,10 +31,12 @@ def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but is {value!r}.")
 
 
-def listing(items: Iterable[Any], most: int = 8) -> str:
-    """The first few items, for a message."""
-    shown = [repr(item) for item in islice(items, most + 1)]
-    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+def check_flags(**flags: Any) -> None:
+    """Refuse anything but True and False, since a string or a dict would count as True in silence."""
+    for name, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            hint = " For a system prompt, pass each text as a list of messages." if name == "chat" else ""
+            raise TypeError(f"{name} must be True or False, but is {value!r:.80}.{hint}")
 
 
 def check_finite(rows: Float[Tensor, "n d_model"], what: str) -> None:
@@ -45,11 +49,6 @@ def check_finite(rows: Float[Tensor, "n d_model"], what: str) -> None:
             f"{what} must be finite, but {len(bad)} of {len(rows)} rows hold NaN or infinity "
             f"(rows {listing(bad)}). If the model runs in float16, load it in bfloat16 or float32."
         )
-
-
-def size_text(n_bytes: int) -> str:
-    """A size for a message."""
-    return f"{n_bytes / 1e9:,.1f} GB" if n_bytes >= 1e9 else f"{n_bytes / 1e6:.1f} MB"
 
 
 def check_memory(needed: int, what: str, remedy: str, device: torch.device | None = None) -> None:

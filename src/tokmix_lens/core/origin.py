@@ -3,13 +3,14 @@
 import math
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from tokmix_lens.core.model_names import shareable_name
+from tokmix_lens.core.reading import UNKNOWN, Reading
 from tokmix_lens.core.site import Site
 
 # Fingerprints are numbers compared within a tolerance, since a hash would change with the dtype and
@@ -19,6 +20,29 @@ _STREAM_TOLERANCE = (0.02, 0.6)  # bfloat16 alone moves Pythia-70m's by 0.3.
 # For sampled weights: in one block, and over all of them. Rounding to bfloat16 moves them by 0.0017, and
 # processing them in bfloat16 rounds them several times more.
 _WEIGHT_TOLERANCE = {"raw": (0.008, 0.0035), "processed": (0.016, 0.008)}
+
+
+Vectors = Float[Tensor, "*batch d_model"]
+
+
+class Conversion(NamedTuple):
+    """The affine map from one origin's coordinates to another's. Get one from `Origin.conversion_from`."""
+
+    scale: Float[Tensor, "d_model"]
+    shift: Float[Tensor, "d_model"]
+
+    def rows(self, rows: Vectors) -> Vectors:
+        return rows * self.scale.to(rows) + self.shift.to(rows)
+
+    def rows_back(self, rows: Vectors) -> Vectors:
+        return (rows - self.shift.to(rows)) / self.scale.to(rows)
+
+    def differences(self, vectors: Vectors) -> Vectors:
+        """For directions, errors and other differences of rows, in which the shift cancels."""
+        return vectors * self.scale.to(vectors)
+
+    def differences_back(self, vectors: Vectors) -> Vectors:
+        return vectors / self.scale.to(vectors)
 
 
 @dataclass(frozen=True)
@@ -46,11 +70,16 @@ class Origin:
     """Whether weight processing has removed each row's mean at the site."""
     basis: str | None = None
     """For a token mixture, the basis of its atoms."""
-    tokenisation: dict[str, Any] = field(default_factory=dict)
+    reading: Reading = UNKNOWN
     data: dict[str, Any] = field(default_factory=dict)
     weight_fingerprint: dict[str, list[float]] = field(default_factory=dict, repr=False, compare=False)
     """By `"block.part.shape"`, sums of sampled weights and last those weights' length. By `"block.part"`, the
     gain of the norm before them, one for each sum."""
+
+    @property
+    def tokenisation(self) -> dict[str, Any]:
+        """What is known of `reading`."""
+        return self.reading.to_json()
 
     @property
     def ignores_mean(self) -> bool:
@@ -132,10 +161,30 @@ class Origin:
         if self.site != other.site:
             raise ValueError(f"{what} came from site {self.site!r}, not site {other.site!r}. {remedy}")
 
-    def conversion_from(
-        self, other: "Origin"
-    ) -> tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model"]] | None:
-        """`(scale, shift)` that turn `other`'s rows into ours, or None if they need no change.
+    def before_gain(self, rows: Vectors) -> Vectors:
+        """Rows without the final norm's gain and bias, which are the same from raw and processed weights."""
+        if self.site != "final":
+            return rows
+        return (rows - rows.new_tensor(self.bias)) * self._inverse_gain(rows)
+
+    def readers_after_gain(self, vectors: Vectors) -> Vectors:
+        """Vectors that score rows here as the given ones score `before_gain(rows)`, up to a constant."""
+        if self.site != "final":
+            return vectors
+        inverse = self._inverse_gain(vectors)
+        vectors = vectors * inverse
+        if self.norm == "layer":
+            # A LayerNorm's output never varies along 1 / gain, and a folded head can't feel a push along it.
+            blind = inverse / inverse.norm()
+            vectors = vectors - torch.outer(vectors @ blind, blind)
+        return vectors
+
+    def _inverse_gain(self, like: Tensor) -> Float[Tensor, "d_model"]:
+        gain = like.new_tensor(self.gain)
+        return torch.where(gain == 0, 0, 1 / gain)
+
+    def conversion_from(self, other: "Origin") -> Conversion | None:
+        """What turns `other`'s rows into ours, or None if they need no change.
 
         Only `"final"` differs: processing moves the final norm's gain and bias into the head.
         """
@@ -147,15 +196,22 @@ class Origin:
                 f"processed weights. Use {self.processing} weights, or a block's output as the site."
             )
         scale = torch.tensor(self.gain) / torch.tensor(other.gain)
-        return scale, torch.tensor(self.bias) - scale * torch.tensor(other.bias)
+        return Conversion(scale, torch.tensor(self.bias) - scale * torch.tensor(other.bias))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"model": shareable_name(self.model)}
+        saved = asdict(self) | {"model": shareable_name(self.model), "tokenisation": self.tokenisation}
+        del saved["reading"]
+        return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Origin":
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()}
+        if "tokenisation" in fields:
+            fields["reading"] = Reading.from_json(fields.pop("tokenisation"))
         return cls(**fields)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(self.from_json(state)))  # An earlier release's pickle has the saved fields.
 
 
 def sketch(rows: Float[Tensor, "n d_model"], columns: int) -> tuple[float, ...]:

@@ -15,6 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from tokmix_lens.core import limits, locks
+from tokmix_lens.core.messages import argument
 
 FORMAT_VERSION = 1
 MANIFEST = "tokmix.json"
@@ -176,18 +177,22 @@ def _tensor_file(digest: str) -> str:
     return f"tensors-{digest[:16]}.safetensors"
 
 
-def check_absent(target: Path) -> None:
-    """Refuse to write over a file."""
-    if target.exists():
-        raise FileExistsError(f"{target} exists. Choose another path, or pass overwrite=True.")
+def check_free(target: Path, overwrite: bool) -> None:
+    """The one overwrite guard: refuse a file, or a folder with anything in it, unless `overwrite` is set."""
+    taken = locks.contents(target) if target.is_dir() else target.exists()
+    if taken and not overwrite:
+        state = "is not empty" if target.is_dir() else "exists"
+        raise FileExistsError(
+            f"{target} {state}. Choose another path, or pass {argument('overwrite', True)}."
+        )
 
 
-def write_new_file(target: Path, content: bytes) -> None:
-    """Write a file that is not there yet. Of two writers at once, one is refused."""
+def write_guarded(target: Path, content: bytes, overwrite: bool) -> None:
+    """Write a file that passes `check_free`. Of two writers of a new file at once, one is refused."""
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Can't write {target}: there is no folder {target.parent}. Make it first.")
     with locks.turn(target.parent):
-        check_absent(target)
+        check_free(target, overwrite)
         write_file(target, content)
 
 

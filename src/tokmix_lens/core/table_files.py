@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from tokmix_lens.core import saving
-from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.checks import check_flags
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 
@@ -35,8 +35,7 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: 
         )
     else:
         content = as_json(table)
-    write = saving.write_file if overwrite else saving.write_new_file
-    write(target, content.encode())
+    saving.write_guarded(target, content.encode(), overwrite)
     return target
 
 

@@ -55,23 +55,14 @@ class Unembedding:
         """Rows as the atoms read them: the same from raw and from processed weights."""
         if self.basis == "raw":
             return rows
-        if origin is not None and origin.site == "final":
-            rows = (rows - rows.new_tensor(origin.bias)) * _inverse(rows.new_tensor(origin.gain))
+        rows = origin.before_gain(rows) if origin else rows
         return rows - rows.mean(dim=1, keepdim=True) if self.origin and self.origin.norm == "layer" else rows
 
     def at_site(
         self, vectors: Float[Tensor, "k d_model"], origin: Origin | None
     ) -> Float[Tensor, "k d_model"]:
         """Sums of atoms in the site's own coordinates, where they score as in `view`, up to a constant."""
-        if self.basis == "raw" or origin is None or origin.site != "final":
-            return vectors
-        inverse = _inverse(vectors.new_tensor(origin.gain))
-        vectors = vectors * inverse
-        if origin.norm == "layer":
-            # A LayerNorm's output never varies along 1 / gain, and a folded head can't feel a push along it.
-            blind = inverse / inverse.norm()
-            vectors = vectors - torch.outer(vectors @ blind, blind)
-        return vectors
+        return vectors if self.basis == "raw" or origin is None else origin.readers_after_gain(vectors)
 
 
 def as_head(head: Any) -> Unembedding:
@@ -106,7 +97,3 @@ def fold_head(
     if layer_norm:
         rows.sub_(rows.mean(dim=1, keepdim=True))
     return rows.sub_(rows.mean(dim=0, keepdim=True))
-
-
-def _inverse(gain: Float[Tensor, "d_model"]) -> Float[Tensor, "d_model"]:
-    return torch.where(gain == 0, 0, 1 / gain)

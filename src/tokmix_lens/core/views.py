@@ -1,4 +1,4 @@
-"""Fill the templates, which escape every value."""
+"""Notebook views and HTML pages: plain data filled into templates, which escape every value."""
 
 import os
 from numbers import Integral, Real
@@ -13,6 +13,7 @@ from tokmix_lens.core import saving
 from tokmix_lens.core.model_names import shareable_name
 from tokmix_lens.core.origin import Origin
 
+_TOKENS_SHOWN = 25
 _MARK = b'<meta name="generator" content="tokmix_lens">'
 
 
@@ -53,6 +54,16 @@ class View:
         return write_page(path, "page.html", title=Path(path).stem, sections=[("", [self.html], None)])
 
 
+class Summarised:
+    """Something that shows its `summary` when it ends a notebook cell."""
+
+    def summary(self) -> View:
+        raise NotImplementedError
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
 def fragment(macro: str, *args: Any, **kwargs: Any) -> Markup:
     """One of the macros in `views.html`, filled in."""
     return getattr(TEMPLATES.get_template("views.html").module, macro)(*args, **kwargs)
@@ -75,6 +86,17 @@ def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> Pa
     target = check_page(path)
     saving.write_file(target, TEMPLATES.get_template(template).render(**values).encode(errors="replace"))
     return target
+
+
+def chips(tokens: pd.DataFrame, by: str = "weight", largest: float | None = None) -> dict[str, Any]:
+    """Tokens as the template wants them, shaded by one column."""
+    largest = largest or tokens[by].abs().max()
+    shown = tokens[:_TOKENS_SHOWN].to_dict("records")
+    for row in shown:
+        bare = row["token"].lstrip(" ")
+        row["token"] = "\u2423" * (len(row["token"]) - len(bare)) + bare
+        row["colour"] = shade(0.2 * (1 if row[by] > 0 else -1) + 0.8 * row[by] / largest)
+    return {"shown": shown, "more": len(tokens) - len(shown)}
 
 
 def shade(share: float) -> str:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.data.delimited import wrong_encoding
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

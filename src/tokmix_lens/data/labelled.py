@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.data.delimited import Padded
 from tokmix_lens.data.labels import composed
 from tokmix_lens.data.tables import Sheet, sheet_of

@@ -9,7 +9,7 @@ import pandas as pd
 from torch import Tensor
 
 from tokmix_lens.core import limits
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 
 
 def as_column(values: Any, n: int, name: str) -> pd.Series:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.data.corpus import JSON_SUFFIXES, TEXT_SUFFIXES
 from tokmix_lens.data.delimited import HEADER_WITHIN, Record, read_delimited, read_headless, read_text
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.data.delimited import read_text
 from tokmix_lens.data.labelled import read_columns
 from tokmix_lens.data.labels import composed

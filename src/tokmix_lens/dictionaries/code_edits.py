@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.hooks.hook import Edit, Stream
 from tokmix_lens.hooks.positions import Positions

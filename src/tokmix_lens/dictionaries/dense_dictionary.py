@@ -14,8 +14,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tokmix_lens.activations.outsized import without_outsized
-from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.kernels import product, sorted_rows
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
 from tokmix_lens.dictionaries.clamping import Readout

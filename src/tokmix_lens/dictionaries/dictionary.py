@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.activations.text_hashes import Hashes
-from tokmix_lens.core.checks import check_choice, check_memory, is_integer, listing
-from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.checks import check_choice, check_memory, is_integer
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.origin import Conversion, Origin
+from tokmix_lens.core.reading import UNKNOWN, Reading
 from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.core.views import Summarised, View, fragment, place
 from tokmix_lens.dictionaries.code_edits import SetCodes, Splice, SteerCodes
 from tokmix_lens.dictionaries.code_recording import CodeRecording, record_codes
 from tokmix_lens.dictionaries.row_errors import row_errors
@@ -33,7 +36,7 @@ Rows = Float[Tensor, "n d_model"]
 Target = str | float | Sequence[float] | Tensor
 
 
-class Dictionary(nn.Module):
+class Dictionary(Summarised, nn.Module):
     """Encodes the stream at one site as codes, and decodes them linearly. It holds no model.
 
     `splice` puts the reconstruction in the activation's place. Every other verb keeps the reconstruction
@@ -76,9 +79,13 @@ class Dictionary(nn.Module):
         return self.decoder
 
     @property
+    def reading(self) -> Reading:
+        return self.origin.reading if self.origin else UNKNOWN
+
+    @property
     def tokenisation(self) -> dict[str, Any]:
         """How the texts that it was made on were read."""
-        return self.origin.tokenisation if self.origin else {}
+        return self.reading.to_json()
 
     def encode(self, x: Inputs, codes: Codes | None = None) -> Float[Tensor, "*batch n_codes"]:
         """The codes of raw activations: all of them, or only those listed."""
@@ -303,21 +310,30 @@ class Dictionary(nn.Module):
         record = {} if self.trained_on is None else {"trained_on": torch.from_numpy(self.trained_on)}
         return self.state_dict() | record
 
-    def _repr_html_(self) -> str:
-        from tokmix_lens.report.summaries import summary
-
-        return summary(self)._repr_html_()
+    def summary(self) -> View:
+        kind = "sparse" if self.sparse else "dense"
+        facts = {"Codes": f"{self.n_codes:,}, {kind}, in a stream of width {self.d_model:,}"}
+        if (config := getattr(self, "config", None)) is not None:
+            facts["Variant"] = config.describe()
+        history = getattr(self, "history", None)
+        if history is not None and len(history):
+            last, unfinished = history.iloc[-1], "" if getattr(self, "finished", True) else ", not finished"
+            codes_on = f", {last['l0']:.1f} codes on" if "l0" in last else ""
+            facts["Training"] = f"{int(last['step']):,} steps, {int(last['rows']):,} rows{unfinished}"
+            facts["Held out"] = f"{last['fvu']:.3%} of the variance unexplained{codes_on}"
+        note = "Reconstruction does not show that codes are concepts. See compare, and show_concept."
+        return View(fragment("facts", f"{type(self).__name__}: {place(self.origin, self.site)}", facts, note))
 
     def extra_repr(self) -> str:
         model = f"{self.origin.model}, " if self.origin else ""
         return f"{model}site={self.site!r}, n_codes={self.n_codes}, d_model={self.d_model}"
 
-    def _conversion(self, x: Inputs | None) -> tuple[Tensor, Tensor] | None:
+    def _conversion(self, x: Inputs | None) -> Conversion | None:
         return self.origin.conversion_from(x.origin) if self.origin and isinstance(x, Activations) else None
 
     def _converted_back(self, result: Tensor, x: Inputs | None) -> Tensor:
         conversion = self._conversion(x)
-        return (result - conversion[1].to(result)) / conversion[0].to(result) if conversion else result
+        return conversion.rows_back(result) if conversion else result
 
     def _direction(self, codes: tuple[int, ...], site: Site | None) -> Direction:
         vectors = self.vectors.detach()[list(codes)]

@@ -60,7 +60,7 @@ def row_errors(dictionary: Any, x: Any, batch_size: int) -> tuple[Float[Tensor, 
     mean = (total / (~outsized).sum()).to(dictionary.decoder)
     origin, scale = getattr(x, "origin", dictionary.origin), torch.ones(())
     if dictionary.origin is not None and (conversion := dictionary.origin.conversion_from(origin)):
-        scale = conversion[0]
+        scale = conversion.scale
     dictionary.refresh()
     found = []
     for rows in ordinary(batch_size):

@@ -7,9 +7,9 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.vocabulary import Vocabulary, readable
 from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among
 
@@ -59,9 +59,7 @@ def top_contexts(
     kept, places = np.arange(0), np.empty((0, 2 * window + 3), np.int64)
     table = pd.DataFrame()
     total = len(acts) if hasattr(acts, "__len__") else None
-    with tqdm(
-        total=total, desc="contexts", unit="row", unit_scale=True, delay=1, leave=False, disable=not progress
-    ) as bar:
+    with progress_bar(None, "contexts", progress, total=total) as bar:
         for part in acts.parts():
             if "token_id" not in part.rows:
                 raise ValueError(

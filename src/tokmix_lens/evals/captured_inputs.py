@@ -10,19 +10,20 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.capturing.capture import capture, reading_like
+from tokmix_lens.capturing.capture import capture, reading_like, reading_of_options, site_like
 from tokmix_lens.capturing.packing import ids_as_read
 from tokmix_lens.core.checks import check_count
-from tokmix_lens.data.tasks import named_tasks, split_task
+from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.data.tasks import named_tasks
 from tokmix_lens.data.word_pairs import read_pairs
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.hosts.base import Host
-from tokmix_lens.stats.splits import linked_pairs, units_of
+from tokmix_lens.stats.splits import clusters_of, linked_pairs
+from tokmix_lens.stats.task_splits import split_task
 
 Given = Activations | Float[Tensor, "n d_model"]
 
@@ -89,7 +90,10 @@ def capture_pairs(model: Any, pairs: Any = None, **options: Any) -> list[Concept
     words, numbers = list(distinct), numbers.reshape(2, -1)
     options = past_first_position(host, words, options)
     acts = capture(model, words, pool="last", **options)
-    units, concepts = units_of(words, None, ids_as_read(host, words, **options)), []
+    units, concepts = (
+        clusters_of(words, None, ids_as_read(host, words, reading_of_options(host, options))),
+        [],
+    )
     for name, rows in table.groupby("concept", sort=False):
         source, target = numbers[:, rows.index]
         groups = linked_pairs(units[source], units[target])
@@ -131,18 +135,16 @@ def capture_tasks(
         progress: Show a bar when the job takes more than a second.
     """
     host = host_of(model)
-    site, bos, max_length = reading_like(host, like, site, bos, max_length)
+    site, made = site_like(like, site), reading_like(host, like, bos=bos, max_length=max_length)
     sizes = check_count("n_train", n_train), check_count("n_test", n_test)
-    reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length}
+    reading: dict[str, Any] = {"site": site, "bos": made.bos, "max_length": made.max_length}
 
     def read(texts: list[str]) -> list[Any]:
-        return ids_as_read(host, texts, **past_first_position(host, texts, reading))
+        return ids_as_read(host, texts, reading_of_options(host, past_first_position(host, texts, reading)))
 
     splits = {name: split_task(name, task, *sizes, seed, read) for name, task in named_tasks(tasks).items()}
     captured = []
-    for name, (train, test, shifted) in tqdm(
-        splits.items(), desc="capture", unit="task", delay=1, leave=False, disable=not progress
-    ):
+    for name, (train, test, shifted) in progress_bar(splits.items(), "capture", progress):
         texts = [*train["text"], *test["text"]]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* texts were truncated")  # Not once for each of many tasks.
@@ -173,7 +175,7 @@ def past_first_position(host: Host, texts: list[str], options: dict[str, Any]) -
     has_bos = options.get("bos")
     if has_bos is None:
         has_bos = getattr(options.get("like"), "tokenisation", {}).get("bos", True)
-    if has_bos or min(map(len, ids_as_read(host, texts, **options))) > 1:
+    if has_bos or min(map(len, ids_as_read(host, texts, reading_of_options(host, options)))) > 1:
         return options
     return options | {"bos": True}
 

@@ -80,5 +80,5 @@ def _vectors(dictionary: Dictionary, codes: Tensor, acts: Any) -> Float[Tensor, 
     vectors = dictionary.vectors[codes].cpu().float()
     if isinstance(acts, Activations):
         conversion = dictionary.origin.conversion_from(acts.origin) if dictionary.origin else None
-        vectors = acts.origin.as_seen(vectors / conversion[0] if conversion else vectors)
+        vectors = acts.origin.as_seen(conversion.differences_back(vectors) if conversion else vectors)
     return normalize(vectors, dim=1)

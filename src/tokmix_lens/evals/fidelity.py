@@ -10,7 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tokmix_lens.capturing.packing import Reading, Windows, open_corpus
+from tokmix_lens.capturing.packing import Windows, open_corpus
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.item_scores import scores, summarised
 from tokmix_lens.evals.shared_reading import shared_reading
@@ -80,7 +81,7 @@ def fidelity(
     named = dictionaries if isinstance(dictionaries, Mapping) else {"": dictionaries}
     host = host_of(model)
     site, bos, max_length = shared_reading(host, named, bos, max_length)
-    reading = Reading("tokens", False, bos, max_length, False, "split", max_tokens)
+    reading = Reading(pool="tokens", bos=bos, max_length=max_length, max_tokens=max_tokens)
     windows = list(Windows(host, open_corpus(host, texts, text, encoding, isinstance(texts, str)), reading))
     edits = [
         Hook(_Zero(host.d_model), site, Positions("all", False)),

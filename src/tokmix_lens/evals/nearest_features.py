@@ -44,7 +44,7 @@ class Space:
         if direction.origin and dictionary.origin:
             direction.origin.check_place(dictionary.origin, "This direction", remedy)
             if conversion := direction.origin.conversion_from(dictionary.origin):
-                vectors = vectors * conversion[0].to(vectors)
+                vectors = conversion.differences(vectors)
         if (site, dictionary.d_model) != (direction.site, len(direction.vector)):
             raise ValueError(f"{direction} and {dictionary} differ in site or width. {remedy}")
         self._units = self._seen(vectors)

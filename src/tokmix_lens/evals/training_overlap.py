@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tokmix_lens.activations.text_hashes import known_tokens
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.tokenising import encode_items, is_blank
@@ -25,7 +26,7 @@ def check_unseen(host: Host, dictionaries: Mapping[str, Dictionary], texts: Sequ
         read = dictionary.tokenisation
         as_chat = bool(read.get("chat")) and all(isinstance(item, str) for item in items)
         if (key := (as_chat, read.get("bos", True))) not in ids:
-            ids[key] = encode_items(host, items, numbers.tolist(), *key, None).rows
+            ids[key] = encode_items(host, items, numbers.tolist(), Reading(chat=key[0], bos=key[1])).rows
         known = known_tokens(ids[key], dictionary.trained_on)
         whole = known == np.array([len(row) - 1 for row in ids[key]])
         seen = known >= _COINCIDENCE if (whole & (known > 0)).mean() < 0.5 else known > 0

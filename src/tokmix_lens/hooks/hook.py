@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.origin import Conversion, Origin
 from tokmix_lens.core.site import Site, hook_name, parse_site
 from tokmix_lens.hooks.positions import Positions
 from tokmix_lens.hooks.token_grid import Grid
@@ -138,7 +138,7 @@ class BoundHook:
 
     hook: Hook
     origin: Origin | None
-    conversion: tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model"]] | None = None
+    conversion: Conversion | None = None
 
     def __call__(self, stream: Stream, grid: Grid | None) -> Stream:
         edit = self.hook.edit
@@ -146,8 +146,9 @@ class BoundHook:
         if self.conversion is None:
             change = edit.change(wide, grid, self.origin)
         else:
-            scale, shift = (part.to(wide) for part in self.conversion)
-            change = edit.change(wide * scale + shift, grid, self.origin) / scale
+            change = self.conversion.differences_back(
+                edit.change(self.conversion.rows(wide), grid, self.origin)
+            )
         edited = (wide + change).to(stream.dtype)
         edit.inspect(stream, edited, change)
         return (

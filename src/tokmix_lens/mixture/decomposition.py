@@ -12,7 +12,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations, read_rows
-from tokmix_lens.core.checks import check_count, check_finite, listing
+from tokmix_lens.core.checks import check_count, check_finite
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head

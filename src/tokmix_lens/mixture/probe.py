@@ -18,10 +18,12 @@ from torch import Tensor
 from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.activations.repeats import Marks
 from tokmix_lens.activations.rows import Activations, read_rows
-from tokmix_lens.core.checks import check_choice, check_count, check_finite, listing
+from tokmix_lens.core.checks import check_choice, check_count, check_finite
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
+from tokmix_lens.core.views import Summarised, View, chips, fragment, place
 from tokmix_lens.data.labels import as_column, composed, number_labels
 from tokmix_lens.mixture.paper_recipe import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
@@ -31,7 +33,7 @@ from tokmix_lens.steering.direction import Direction
 Rows = Activations | Float[Tensor, "n d_model"] | np.ndarray
 
 
-class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
+class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
     """A linear classifier whose class vectors are non-negative sums of at most `k` LM-head tokens.
 
     This is `logits = h T' alpha + b` with `alpha >= 0`, the Token-Mixture paper's equation 3.
@@ -162,7 +164,7 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
         for stale in ("report_", "sites_", "split_", "beats_chance_", "n_joined_", "_units"):
             self.__dict__.pop(stale, None)  # find_mixture's figures describe its own fit.
 
-    def remember_units(self, X: Rows, units: np.ndarray) -> None:
+    def remember_clusters(self, X: Rows, units: np.ndarray) -> None:
         """Keep which of these rows a split must hold together, since rows alone don't show near repeats."""
         self._units = Marks(_matrix(X, self.origin_, self.n_features_in_), self.origin_), units
 
@@ -246,10 +248,21 @@ class TokenMixtureProbe(ClassifierMixin, BaseEstimator):
     def __repr__(self, N_CHAR_MAX: int = 700) -> str:
         return f"{self.chance_notice()}\n{super().__repr__(N_CHAR_MAX)}".lstrip()
 
-    def _repr_html_(self) -> str:
-        from tokmix_lens.report.summaries import summary
-
-        return summary(self)._repr_html_()
+    def summary(self) -> View:
+        if not hasattr(self, "tokens_"):
+            settings = {"k": self.k, "solver": self.solver}
+            return View(fragment("facts", "Token-Mixture probe, not yet fitted", settings))
+        best, largest = self.tokens_.drop_duplicates("token_id"), self.tokens_["importance"].max()
+        classes = [
+            (label, chips(best[[each == label for each in best["label"]]], "importance", largest))
+            for label in self.classes_
+        ]
+        report = self.report_.to_dict("records") if hasattr(self, "report_") else []
+        title = f"{self.n_tokens_:,} tokens" + (
+            f" in {place(self.origin_, self.site_)}" if self.origin_ else ""
+        )
+        n_joined = getattr(self, "n_joined_", 0)
+        return View(fragment("probe", title, classes, report, self.chance_notice(), n_joined))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:  # scikit-learn's would show only the parameters.
         return {"text/plain": repr(self), "text/html": self._repr_html_()}

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.kernels import fast_linear
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site, depth
 from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.token_grid import Pass, Prompt
@@ -56,9 +56,7 @@ def batches(
     budget = check_count("batch_tokens", budget)
     lengths = torch.tensor([len(row) for row in rows])
     order = lengths.argsort(descending=True, stable=True)
-    with tqdm(
-        total=int(lengths.sum()), desc=progress, unit="tok", delay=1, leave=False, disable=not progress
-    ) as bar:
+    with progress_bar(None, progress or "", bool(progress), total=int(lengths.sum())) as bar:
         while len(order):
             width = int(lengths[order[0]])
             size = max(1, budget // (width + extra))

@@ -1,15 +1,16 @@
 """Logits and text from any host, with the same tokenisation and the same decoding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tokmix_lens.core.checks import check_count
-from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.checks import check_count, check_flags
+from tokmix_lens.core.messages import argument
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.token_grid import Prompt
 from tokmix_lens.models.attach import hooked_for_call, host_of
@@ -20,7 +21,7 @@ from tokmix_lens.models.tokenising import (
     checked_items,
     encode,
     encode_items,
-    length_limit,
+    fitted_to,
     warn_truncated,
 )
 
@@ -44,7 +45,7 @@ def logits(
     """
     check_flags(grad=grad)
     host = host_of(model)
-    rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length).rows
+    rows = encode(host, texts, Reading(chat=chat, bos=bos, max_length=max_length)).rows
     result = None
     with hooked_for_call(model, hooks), torch.set_grad_enabled(grad), host.evaluating():
         # A pad on the left attends to nothing, which gives NaN gradients on some hosts.
@@ -100,7 +101,8 @@ def generate(
         raise ValueError(
             f"{host.name} has no tokenizer to write text with. Use attach(model, tokenizer=...)."
         )
-    rows = _prompts(host, checked_items(host, texts), chat, bos, max_length, steps)
+    reading = Reading(chat=chat, bos=bos, max_length=max_length)
+    rows = _prompts(host, checked_items(host, texts), fitted_to(host, reading), steps)
     draws = torch.rand(len(rows), steps, generator=torch.Generator().manual_seed(seed))
     rows, draws = rows * check_count("copies", copies), draws.repeat(copies, 1)
     results = [""] * len(rows)
@@ -113,22 +115,19 @@ def generate(
     return results
 
 
-def _prompts(
-    host: Host, items: list[Any], chat: bool, bos: bool, max_length: int | None, steps: int
-) -> list[list[int]]:
+def _prompts(host: Host, items: list[Any], reading: Reading, steps: int) -> list[list[int]]:
     """Token ids that leave room for `steps` new ones, of which the last is never fed to the model."""
-    limit = length_limit(host, max_length)
     room = host.n_ctx - steps + 1 if host.n_ctx else None
     # Prompts give up at most half of the context. Past that, it is max_new_tokens that should change.
-    if limit and room and room >= steps - 1:
-        limit = min(limit, room)
-    rows, n_cut, _ = encode_items(host, items, range(len(items)), chat, bos, limit, continue_reply=True)
+    if reading.max_length and room and room >= steps - 1:
+        reading = replace(reading, max_length=min(reading.max_length, room))
+    rows, n_cut, _ = encode_items(host, items, range(len(items)), reading, continue_reply=True)
     if room is not None and (longest := max(map(len, rows))) > room:
         raise ValueError(
             f"A prompt of {longest} tokens and {steps} new ones don't fit in the model's context of "
-            f"{host.n_ctx}. Lower max_new_tokens, or cut the prompts with max_length=."
+            f"{host.n_ctx}. Lower max_new_tokens, or cut the prompts with {argument('max_length')}."
         )
-    warn_truncated(n_cut, len(items), limit, keep_end=True)
+    warn_truncated(n_cut, len(items), reading)
     return rows
 
 

@@ -3,14 +3,16 @@
 import bisect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokmix_lens.core import limits
-from tokmix_lens.core.checks import check_count, is_integer, listing
-from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.checks import check_count, check_flags, is_integer
+from tokmix_lens.core.messages import argument, listing
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.models.batches import Tokens
 from tokmix_lens.models.chat_templates import ChatTemplate, Messages, check_messages, content_of
 from tokmix_lens.models.hosts.base import Host
@@ -26,7 +28,7 @@ class Encoded(NamedTuple):
 
     rows: list[list[int]]
     n_truncated: int
-    settings: dict[str, Any]
+    has_chat: bool
 
 
 def first_token(tokenizer: Any) -> int:
@@ -77,43 +79,34 @@ def checked_items(host: Host, texts: Texts) -> list[Any]:
     return items
 
 
-def length_limit(host: Host, max_length: int | None) -> int | None:
-    """`max_length`, checked, or else the model's context."""
-    limit = host.n_ctx if max_length is None else check_count("max_length", max_length)
+def fitted_to(host: Host, reading: Reading) -> Reading:
+    """With `max_length` checked, or else set to the model's context."""
+    limit = host.n_ctx if reading.max_length is None else check_count("max_length", reading.max_length)
     if limit and host.n_ctx and limit > host.n_ctx:
         raise ValueError(
             f"max_length is {limit}, but the model's context holds {host.n_ctx} tokens. Lower it."
         )
-    return limit
+    return replace(reading, max_length=limit)
 
 
-def encode(
-    host: Host, texts: Texts, *, chat: bool, bos: bool, max_length: int | None, continue_reply: bool = True
-) -> Encoded:
-    """Token ids of prompts. One longer than `max_length` or the context keeps its end, with a warning."""
-    items, limit = checked_items(host, texts), length_limit(host, max_length)
-    encoded = encode_items(host, items, range(len(items)), chat, bos, limit, continue_reply=continue_reply)
-    warn_truncated(encoded.n_truncated, len(items), limit, keep_end=True)
+def encode(host: Host, texts: Texts, reading: Reading, *, continue_reply: bool = True) -> Encoded:
+    """Token ids of prompts. One longer than `max_length` or the context is cut, with a warning."""
+    items, reading = checked_items(host, texts), fitted_to(host, reading)
+    encoded = encode_items(host, items, range(len(items)), reading, continue_reply=continue_reply)
+    warn_truncated(encoded.n_truncated, len(items), reading)
     return encoded
 
 
 def encode_items(
-    host: Host,
-    items: list[Any],
-    numbers: Sequence[int],
-    chat: bool,
-    bos: bool,
-    limit: int | None,
-    *,
-    keep_end: bool = True,
-    continue_reply: bool = False,
+    host: Host, items: list[Any], numbers: Sequence[int], reading: Reading, *, continue_reply: bool = False
 ) -> Encoded:
     """Token ids for some of a call's texts. Messages name them by their `numbers`.
 
-    A text longer than `limit` keeps its end, or else its start. With `continue_reply`, a chat that ends
-    with the assistant stops at that turn's last word, and is not closed.
+    A text is cut to `max_length` if the reading truncates. With `continue_reply`, a chat that ends with the
+    assistant stops at that turn's last word, and is not closed.
     """
-    check_flags(chat=chat, bos=bos, continue_reply=continue_reply)
+    check_flags(continue_reply=continue_reply)
+    limit = reading.max_length if reading.truncates else None
     if blank := [i for i, item in zip(numbers, items, strict=True) if is_blank(item)]:
         raise ValueError(
             f"Every text needs some content, but rows {listing(blank)} are empty or missing. Fill them in, "
@@ -121,19 +114,19 @@ def encode_items(
         )
     if all(map(_is_ids, items)):
         full = [list(item) for item in items]
-        first, settings = bos_id(host), {}
-        rows = [_cut_ids(row, limit, first, keep_end) if limit else row for row in full]
-        if chat:
+        first, has_chat = bos_id(host), False
+        rows = [_cut_ids(row, limit, first, reading.pack == "end") if limit else row for row in full]
+        if reading.chat:
             raise ValueError("chat=True needs texts, but these are token ids. Pass the texts, or drop chat=.")
     else:
-        writer = _Writer(host, bos, keep_end, continue_reply)
-        items = [writer.prepare(item, row, chat) for row, item in zip(numbers, items, strict=True)]
+        writer = _Writer(host, reading, continue_reply)
+        items = [writer.prepare(item, row) for row, item in zip(numbers, items, strict=True)]
         full = writer.ids(items)
         rows = [
             writer.cut(i, r, limit) if limit and len(r) > limit else r
             for i, r in zip(items, full, strict=True)
         ]
-        settings = {"chat": any(map(writer.is_chat, items))}
+        has_chat = any(map(writer.is_chat, items))
 
     n_vocab = host.n_vocab
     if outside := [
@@ -143,15 +136,27 @@ def encode_items(
             f"Rows {listing(outside)} have no tokens, or ids outside the model's 0 to {n_vocab - 1}. "
             "Check that the tokenizer belongs to this model."
         )
-    return Encoded(rows, sum(len(row) < len(whole) for row, whole in zip(rows, full, strict=True)), settings)
+    return Encoded(rows, sum(len(row) < len(whole) for row, whole in zip(rows, full, strict=True)), has_chat)
 
 
-def warn_truncated(n_cut: int, n_texts: int, limit: int | None, *, keep_end: bool) -> None:
+def decoded(host: Host, items: list[Any]) -> list[Any]:
+    """Each list of ids as a string, so that it is split as its text would be. Other items stay."""
+    if host.tokenizer is None:
+        return items
+    return [
+        host.tokenizer.decode(item, skip_special_tokens=True) or item
+        if isinstance(item, list | tuple) and item and is_integer(item[0])
+        else item
+        for item in items
+    ]
+
+
+def warn_truncated(n_cut: int, n_texts: int, reading: Reading) -> None:
     """Say how many texts were cut, if any were."""
     if n_cut:
         warnings.warn(
-            f"{n_cut} of {n_texts} texts were truncated to {limit} tokens, and lost their "
-            f"{'start' if keep_end else 'end'}.",
+            f"{n_cut} of {n_texts} texts were truncated to {reading.max_length} tokens, and lost their "
+            f"{'start' if reading.pack == 'end' else 'end'}.",
             stacklevel=4,
         )
 
@@ -167,7 +172,7 @@ def _cut_ids(row: list[int], limit: int, bos: int | None, keep_end: bool) -> lis
 
 def _too_short(limit: int) -> ValueError:
     return ValueError(
-        f"max_length={limit} leaves no room for text beside BOS or the chat template. Raise it."
+        f"{argument('max_length', limit)} leaves no room for text beside BOS or the chat template. Raise it."
     )
 
 
@@ -196,9 +201,9 @@ def is_blank(item: Any) -> bool:
 class _Writer:
     """Tokenises strings and conversations with one tokenizer, whatever its own BOS and padding settings."""
 
-    def __init__(self, host: Host, bos: bool, keep_end: bool, continue_reply: bool) -> None:
-        self.tokenizer, self.name, self.bos = host.tokenizer, host.name, bos
-        self.keep_end, self.continue_reply = keep_end, continue_reply
+    def __init__(self, host: Host, reading: Reading, continue_reply: bool) -> None:
+        self.tokenizer, self.name, self.reading = host.tokenizer, host.name, reading
+        self.keep_end, self.continue_reply = reading.pack == "end", continue_reply
         if self.tokenizer is None:
             raise ValueError(
                 f"No tokenizer was found for {host.name}. Give one with attach(model, tokenizer=...), "
@@ -207,10 +212,10 @@ class _Writer:
         self.first = first_token(self.tokenizer)
         self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
 
-    def prepare(self, item: Any, row: int, chat: bool) -> Any:
+    def prepare(self, item: Any, row: int) -> Any:
         """A string to tokenise as it stands, or a conversation."""
         if isinstance(item, str):
-            if not chat or self.is_chat(item):
+            if not self.reading.chat or self.is_chat(item):
                 return item
             item = [{"role": "user", "content": item}]
         check_messages(item, row)
@@ -221,7 +226,7 @@ class _Writer:
     def ids(self, items: Sequence[Any]) -> list[list[int]]:
         rows = self._split(list(map(self._render, items)))
         return [
-            self._with_one_bos(row, self.bos and (not self.is_chat(item) or self._chat.writes_bos))
+            self._with_one_bos(row, self.reading.bos and (not self.is_chat(item) or self._chat.writes_bos))
             for item, row in zip(items, rows, strict=True)
         ]
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.batches import Tokens, pad
 from tokmix_lens.models.tokenising import Texts, encode
@@ -23,5 +24,6 @@ def tokenize(
     `logits` and `generate` do. The other options are those of `capture`.
     """
     host = host_of(model)
-    rows = encode(host, texts, chat=chat, bos=bos, max_length=max_length, continue_reply=continue_reply).rows
+    reading = Reading(chat=chat, bos=bos, max_length=max_length)
+    rows = encode(host, texts, reading, continue_reply=continue_reply).rows
     return pad(rows, "left", host.pad_id or 0)

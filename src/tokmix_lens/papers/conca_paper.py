@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from tqdm.auto import tqdm
 
 from tokmix_lens import evals
 from tokmix_lens.activations.rows import Activations
@@ -21,9 +20,10 @@ from tokmix_lens.conca.controls import NAMES, controls
 from tokmix_lens.conca.trainer import train_conca
 from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_choice, check_count
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.table_files import save_tables
 from tokmix_lens.data.corpus import Corpus
-from tokmix_lens.data.tasks import named_tasks, split_task
+from tokmix_lens.data.tasks import named_tasks
 from tokmix_lens.data.word_pairs import read_pairs
 from tokmix_lens.evals.item_scores import by_item, summarised
 from tokmix_lens.models.attach import host_of
@@ -33,9 +33,9 @@ from tokmix_lens.models.origins import site_origins
 from tokmix_lens.papers.synthetic_graph import synthetic_graph
 from tokmix_lens.saes.adapter import SAEDictionary
 from tokmix_lens.saes.train_sae import train_sae
+from tokmix_lens.stats.task_splits import split_task
 from tokmix_lens.studies.compare import Bench
-from tokmix_lens.studies.scoring import kept_scores
-from tokmix_lens.studies.study_folder import Workspace, digest, opened
+from tokmix_lens.studies.study_folder import StudyFolder, digest, opened
 from tokmix_lens.studies.verdicts import judged
 
 PARTS = ("tables", "diagnostics", "synthetic", "ablation")
@@ -179,7 +179,7 @@ class _Reproduction:
 
     model: Any
     corpus: Corpus
-    workspace: Workspace
+    workspace: StudyFolder
     size: Scale
     texts: list[Any]
     pairs: pd.DataFrame
@@ -201,16 +201,12 @@ class _Reproduction:
         makers |= {name: partial(self._control, name) for name in added}
         found, curves = [], []
         for seed in range(self.size.seeds):
-            for name in tqdm(makers, desc=f"seed {seed}", disable=not self.progress):
+            for name in progress_bar(makers, f"seed {seed}", self.progress):
                 found.append(
-                    kept_scores(
-                        self.workspace, f"{name}-{seed}", partial(self._scores, name, makers[name], seed)
-                    )
+                    self.workspace.kept(f"{name}-{seed}", partial(self._scores, name, makers[name], seed))
                 )
                 if name not in added:
-                    curve = kept_scores(
-                        self.workspace, f"{name}-{seed}-curve", partial(_history, makers[name], seed)
-                    )
+                    curve = self.workspace.kept(f"{name}-{seed}-curve", partial(_history, makers[name], seed))
                     curves.append(curve.assign(dictionary=name, seed=seed))
         # Seeds are averaged within each item. `by_seed` shows how they differ.
         keys = ["dictionary", "metric", "item", "part"]
@@ -232,8 +228,8 @@ class _Reproduction:
         """Appendix M."""
         steps = min(1000, self.size.steps)
         return {
-            "synthetic": kept_scores(
-                self.workspace, "synthetic", partial(synthetic_graph, steps=steps, progress=self.progress)
+            "synthetic": self.workspace.kept(
+                "synthetic", partial(synthetic_graph, steps=steps, progress=self.progress)
             )
         }
 
@@ -252,10 +248,10 @@ class _Reproduction:
         ]
         cells = [cell | {"seed": seed} for cell in grid for seed in range(size.seeds)]
         tables = [
-            kept_scores(
-                self.workspace, "-".join(map(str, ["ablation", *cell.values()])), partial(self._cell, cell)
+            self.workspace.kept(
+                "-".join(map(str, ["ablation", *cell.values()])), partial(self._cell, cell)
             ).assign(**cell)
-            for cell in tqdm(cells, desc="ablation", disable=not self.progress)
+            for cell in progress_bar(cells, "ablation", self.progress)
         ]
         return {"ablation": pd.concat(tables, ignore_index=True)}
 

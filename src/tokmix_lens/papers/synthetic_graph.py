@@ -7,13 +7,13 @@ import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from tokmix_lens import evals
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.controls import controls
 from tokmix_lens.conca.trainer import train_conca
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.evals.item_scores import scores, summarised
 from tokmix_lens.saes.train_sae import train_sae
 from tokmix_lens.stats import wide_logistic
@@ -50,9 +50,7 @@ def synthetic_graph(
     """
     tables, accuracies = [], []
     shared: dict[str, Any] = {"width": width, "steps": steps, "batch_size": 256}
-    for graph in tqdm(
-        range(check_count("graphs", graphs)), desc="graphs", delay=1, leave=False, disable=not progress
-    ):
+    for graph in progress_bar(range(check_count("graphs", graphs)), "graphs", progress):
         world = World(np.random.default_rng([seed, graph]))
         rows, concepts = (
             world.rows(world.draw(8192)),

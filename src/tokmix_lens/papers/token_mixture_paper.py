@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.capturing.capture import capture
+from tokmix_lens.capturing.capture import capture, reading_of_options
 from tokmix_lens.capturing.packing import ids_as_read
-from tokmix_lens.core.checks import check_count, listing
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.table_files import save_tables
 from tokmix_lens.core.unembedding import Unembedding
@@ -32,8 +33,7 @@ from tokmix_lens.papers.brain.alignment import brain_alignment
 from tokmix_lens.papers.brain.fmri_files import Brain
 from tokmix_lens.stats.splits import partition, subsample
 from tokmix_lens.studies.feature_alignment import feature_alignment
-from tokmix_lens.studies.scoring import kept_scores
-from tokmix_lens.studies.study_folder import Workspace, digest, opened
+from tokmix_lens.studies.study_folder import StudyFolder, digest, opened
 from tokmix_lens.studies.sweep import PAPER_KS, block_sites, sweep, token_budgets
 from tokmix_lens.studies.token_checks import knock_out, refitted, stability, token_overlap
 
@@ -91,7 +91,7 @@ def reproduce_token_mixture(
     reading: dict[str, Any] = {"chat": chat, "max_length": min(max_length, host.n_ctx or max_length)}
     settings = reading | {"ks": budgets, "sites": tried, "max_rows": limit, "draws": draws, "seed": seed}
     reading["pack"] = "cut"  # The paper keeps a long text's start.
-    read = partial(ids_as_read, host, **reading)
+    read = partial(ids_as_read, host, reading=reading_of_options(host, reading))
     tables = {name: _prepared(name, task, limit, seed, read) for name, task in named_tasks(tasks).items()}
     if not tables:
         raise ValueError("There are no tasks. Pass at least one labelled file or table.")
@@ -102,7 +102,7 @@ def reproduce_token_mixture(
         found.setdefault(name, []).append(pd.concat([pd.DataFrame(first, table.index), table], axis=1))
 
     with opened(folder, model_origin(host)[0], settings) as workspace:
-        for name, data in tqdm(tables.items(), desc="tasks", leave=False, disable=not progress):
+        for name, data in progress_bar(tables.items(), "tasks", progress):
             key = f"{re.sub(r'[^A-Za-z0-9]+', '-', str(name))[:40]}-{digest([str(name), data])[:8]}"
             store, every = folder / "activations" / key, list(dict.fromkeys(tried + extra))
             acts = capture(model, data["text"], every, to=store, progress=progress, **reading)
@@ -138,9 +138,7 @@ def reproduce_token_mixture(
                     measure = partial(
                         _alignment, head, probe, dictionary, acts[extra[0]], data, draws, progress
                     )
-                    checks["alignment"] = kept_scores(
-                        workspace, f"{key}-{solver}-{_mark(dictionary)}", measure
-                    )
+                    checks["alignment"] = workspace.kept(f"{key}-{solver}-{_mark(dictionary)}", measure)
                 for table, rows in checks.items():
                     keep(
                         table,
@@ -169,9 +167,7 @@ def reproduce_token_mixture(
                     "sites": tried,
                 }
                 measure = partial(brain_alignment, model, brain, progress=progress, **options)
-                keep(
-                    "brain", kept_scores(workspace, f"brain-{solver}-{_mark(brain)}", measure), solver=solver
-                )
+                keep("brain", workspace.kept(f"brain-{solver}-{_mark(brain)}", measure), solver=solver)
         results = {name: pd.concat(parts, ignore_index=True) for name, parts in found.items()}
         save_tables(folder, results)
     return results
@@ -192,11 +188,11 @@ def _prepared(
     texts = data["text"].tolist()
     split = partition(texts, *number_labels(data["label"], len(data)), data["group"], seed, read(texts))
     # From here on a group also holds the texts that are nearly equal to its own.
-    return data.assign(part=split.parts, group=split.units if split.n_joined else data["group"])
+    return data.assign(part=split.parts, group=split.clusters if split.n_joined else data["group"])
 
 
 def _token_tables(
-    workspace: Workspace,
+    workspace: StudyFolder,
     key: str,
     probe: TokenMixtureProbe,
     acts: Activations,
@@ -229,8 +225,8 @@ def _token_tables(
     )
     return {
         "tokens": probe.tokens_.drop(columns="bytes"),
-        "knock_out": kept_scores(workspace, f"{key}-knock-out", knocked),
-        "stability": kept_scores(workspace, f"{key}-stability", stable),
+        "knock_out": workspace.kept(f"{key}-knock-out", knocked),
+        "stability": workspace.kept(f"{key}-stability", stable),
     }
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.messages import listing
 from tokmix_lens.data.corpus import Corpus
 
 TASKS = ("sentiment", "language", "truthfulness", "jailbreak")

@@ -12,11 +12,13 @@ import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.capturing.capture import parse_sites
-from tokmix_lens.core.checks import check_count, check_memory, listing
+from tokmix_lens.core.checks import check_count, check_memory
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site, depth, parse_site
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
 from tokmix_lens.hooks.hook import Hook
@@ -79,9 +81,7 @@ def activation_patching(
         and so on, when prompts differ in length and `align` is not `"start"`.
     """
     host = host_of(model)
-    good, bad = (
-        encode(host, texts, chat=chat, bos=bos, max_length=None).rows for texts in (clean, corrupted)
-    )
+    good, bad = (encode(host, texts, Reading(chat=chat, bos=bos)).rows for texts in (clean, corrupted))
     matched = matches(good, bad, align)
     wanted, tools = answer_ids(host, answers, len(bad)), _tools(host, along, codes, sites)
     from_end = align != "start" and len({len(row) for row in good + bad}) > 1
@@ -107,7 +107,7 @@ def activation_patching(
             np.array([run.pair for run in runs]),
             pd.Series(map(str, zip(good, bad, strict=True))).factorize()[0],
         )
-        for site in tqdm(tools, desc="patch", unit="site", delay=1, leave=False, disable=not progress):
+        for site in progress_bar(tools, "patch", progress):
             donors = _donors(host, site, tools[site], streams[site], sources[site], differs)
             top = depth(site) >= host.n_layers - 1  # No later block carries another position to the last.
             live = [

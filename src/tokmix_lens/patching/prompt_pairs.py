@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from tokmix_lens.core.checks import check_choice, is_integer, listing
+from tokmix_lens.core.checks import check_choice, is_integer
+from tokmix_lens.core.messages import listing
 from tokmix_lens.models.hosts.base import Host
 
 Rows = list[list[int]]

@@ -16,7 +16,7 @@ from tokmix_lens.core.views import View, check_page, fragment, write_page
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.report import plots
-from tokmix_lens.report.summaries import summary
+from tokmix_lens.report.comparison_view import comparison_view
 from tokmix_lens.steering.direction import Direction
 
 _ROWS_SHOWN = 200
@@ -31,7 +31,7 @@ _PLOTS: list[tuple[set[str], list[Callable[..., Any]]]] = [
     ({"subject", "made_up"}, [plots.brain]),
     ({"effect", "wrong_way"}, [plots.steering]),
     ({"position", "recovered"}, [plots.patching]),
-    ({"dictionary", "metric", "verdict", "unit"}, [summary, plots.comparison]),
+    ({"dictionary", "metric", "verdict", "unit"}, [comparison_view, plots.comparison]),
     ({"selection", "index"}, [plots.diversity]),
     ({"step", "fvu"}, [plots.training]),
     ({"norm", "surrogate", "metric"}, [plots.ablation]),
@@ -78,11 +78,11 @@ def _parts(thing: Any) -> tuple[list[Any], pd.DataFrame | None]:
         return [thing], None
     if isinstance(thing, TokenMixtureProbe):
         by_site = [plots.accuracy_by_layer(thing.sites_)] if len(getattr(thing, "sites_", ())) > 1 else []
-        return [summary(thing), plots.tokens(thing.tokens_), *by_site], thing.tokens_
+        return [thing.summary(), plots.tokens(thing.tokens_), *by_site], thing.tokens_
     if isinstance(thing, Direction | Dictionary | Activations):
         history = getattr(thing, "history", None)
         return [
-            summary(thing),
+            thing.summary(),
             *([] if history is None or history.empty else [plots.training(history)]),
         ], None
     if not isinstance(thing, pd.DataFrame):

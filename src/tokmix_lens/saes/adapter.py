@@ -14,6 +14,7 @@ from torch import Tensor
 from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.dictionaries.dictionary import Dictionary, Inputs, Rows
 from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among
 from tokmix_lens.saes.metadata import Expectations, without_local_paths
@@ -46,8 +47,8 @@ class SAEDictionary(Dictionary):
         return self.sae.W_dec
 
     @property
-    def tokenisation(self) -> dict[str, Any]:
-        return self.expects.tokenisation
+    def reading(self) -> Reading:
+        return self.expects.reading
 
     def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
         z = self.sae.encode(self._centred(rows))

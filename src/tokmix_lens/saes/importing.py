@@ -50,7 +50,7 @@ def from_sae_lens(
                 f"This SAE has width {dictionary.d_model}, but {host.name} has {origin.d_model}. Pass its "
                 "own model."
             )
-        dictionary.origin = replace(origin, tokenisation=dictionary.tokenisation)
+        dictionary.origin = replace(origin, reading=dictionary.reading)
     dictionary.check(model)
     return dictionary.to(host.device)
 

@@ -8,6 +8,7 @@ from sae_lens.saes.sae import SAEMetadata
 
 from tokmix_lens.core.model_names import shareable_name
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site, hook_name, parse_site
 
 _TRANSFORMERS_BLOCK = re.compile(r"(?:\w+\.)+(?:layers|h)\.(\d+)")
@@ -25,7 +26,7 @@ class Expectations:
     site: Site
     centred: bool
     folded: bool
-    tokenisation: dict[str, Any]
+    reading: Reading
     origin: Origin | None
     """Known for an SAE that was trained or exported here."""
     positions: slice
@@ -44,7 +45,7 @@ class Expectations:
             site=_site_of(metadata.get("hook_name")),
             centred=bool(kwargs.get("center_writing_weights")),
             folded=bool(kwargs.get("fold_ln")),
-            tokenisation={"bos": bos is None or bos, "max_length": length},
+            reading=Reading.from_json({"bos": bos is None or bool(bos), "max_length": length}),
             origin=origin and Origin.from_json(origin),
             positions=positions,
         )
@@ -52,7 +53,7 @@ class Expectations:
     def check_positions(self) -> None:
         """Refuse an SAE that has never seen some of the positions that we would give it."""
         start, step = self.positions.start, self.positions.step
-        unplaced_end = self.positions.stop is not None and not self.tokenisation["max_length"]
+        unplaced_end = self.positions.stop is not None and not self.reading.max_length
         if start not in (None, 0, 1) or step not in (None, 1) or unplaced_end:
             raise ValueError(
                 f"This SAE was trained with seqpos_slice={(start, self.positions.stop, step)}, and we use "
@@ -84,8 +85,8 @@ def metadata_of(origin: Origin | None, site: Site | None, centred: bool) -> SAEM
         )
         metadata.model_name, metadata.tokmix_origin = shareable_name(origin.model), origin.to_json()
         metadata.model_from_pretrained_kwargs = dict.fromkeys(steps, True)
-        metadata.prepend_bos = origin.tokenisation.get("bos", True)
-        metadata.context_size = origin.tokenisation.get("max_length") or 128
+        metadata.prepend_bos = origin.reading.bos
+        metadata.context_size = origin.reading.max_length or 128
     return metadata
 
 

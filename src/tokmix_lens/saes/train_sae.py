@@ -13,12 +13,13 @@ from sae_lens.config import SAETrainerConfig
 from sae_lens.registry import get_sae_training_class
 from sae_lens.saes.sae import SAEConfig, SAEMetadata
 from sae_lens.training.sae_trainer import SAETrainer
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.activations.training_data import Standardiser, feed_of
-from tokmix_lens.core.checks import check_choice, check_count, check_memory, listing
+from tokmix_lens.core.checks import check_choice, check_count, check_memory
 from tokmix_lens.core.kernels import multiplies_bfloat16
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.torchrun import default_device
 from tokmix_lens.saes.adapter import SAEDictionary
@@ -114,9 +115,7 @@ def train_sae(
 
     batches = feed.batches(batch_size, seed, 0, place)
     with torch.inference_mode(False), torch.enable_grad(), suppress(KeyboardInterrupt):
-        for step, rows in zip(
-            tqdm(range(steps), desc=kind, unit="step", delay=1, disable=not progress), batches, strict=False
-        ):
+        for step, rows in zip(progress_bar(range(steps), kind, progress), batches, strict=False):
             if step % eval_every == 0:
                 measured()
             trainer.maybe_reset_sparsity()

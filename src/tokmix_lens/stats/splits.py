@@ -19,11 +19,11 @@ class Partition(NamedTuple):
     """Each row's part and unit, and how many rows were joined to another for their text."""
 
     parts: np.ndarray
-    units: np.ndarray
+    clusters: np.ndarray
     n_joined: int
 
 
-def units_of(
+def clusters_of(
     texts: Sequence[Any], groups: Any, ids: Sequence[Any] | None = None, codes: np.ndarray | None = None
 ) -> np.ndarray:
     """Number the rows so that a group, and texts that `same_text` joins, share one: a unit."""
@@ -52,14 +52,16 @@ def linked_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return joined(np.append(first, second), np.tile(np.arange(len(first)), 2))[: len(first)]
 
 
-def halve_units(units: np.ndarray, codes: np.ndarray, random: np.random.Generator) -> np.ndarray:
+def halve_clusters(units: np.ndarray, codes: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """A mask of every other unit. Units take turns within each class, so that both sides get each class."""
     table = pd.DataFrame({"unit": units, "code": codes}).iloc[random.permutation(len(units))]
     first = table.drop_duplicates("unit")
     return np.isin(units, first["unit"][first.groupby("code").cumcount() % 2 == 1])
 
 
-def draw_units(units: np.ndarray, codes: np.ndarray, share: float, random: np.random.Generator) -> np.ndarray:
+def draw_clusters(
+    units: np.ndarray, codes: np.ndarray, share: float, random: np.random.Generator
+) -> np.ndarray:
     """A mask of whole units, drawn so that each class keeps about `share` of its rows."""
     table = pd.DataFrame({"unit": units, "code": codes}).iloc[random.permutation(len(units))]
     each = table.groupby("unit")["code"].agg(["first", "size"])
@@ -82,8 +84,8 @@ def subsample(table: pd.DataFrame, max_rows: int | None, seed: int) -> pd.DataFr
     if max_rows is None or len(table) <= max_rows:
         return table.reset_index(drop=True)
     codes = table["label"].factorize()[0]
-    units = units_of(table["text"].tolist(), table.get("group"), codes=codes)
-    kept = draw_units(units, codes, max_rows / len(table), np.random.default_rng(seed))
+    units = clusters_of(table["text"].tolist(), table.get("group"), codes=codes)
+    kept = draw_clusters(units, codes, max_rows / len(table), np.random.default_rng(seed))
     return table[kept].reset_index(drop=True)
 
 
@@ -95,8 +97,8 @@ def partition(
     seed: int,
     ids: Sequence[Any] | None = None,
 ) -> Partition:
-    """About 60% train, 20% validation and 20% test, with the classes in proportion and `units_of` whole."""
-    units = units_of(texts, groups, ids, codes)
+    """About 60% train, 20% validation and 20% test, with the classes in proportion and clusters whole."""
+    units = clusters_of(texts, groups, ids, codes)
     sizes = pd.Series(units).groupby(codes).nunique()
     if sizes.min() < FEWEST_TO_SPLIT:
         raise ValueError(
@@ -135,5 +137,5 @@ def _drawn_parts(units: np.ndarray, codes: np.ndarray, seed: int) -> np.ndarray:
     random, parts = np.random.default_rng(seed), np.full(len(units), "train", dtype=object)
     for part, share in (("test", 1 / 5), ("validation", 1 / 4)):
         rest = np.flatnonzero(parts == "train")
-        parts[rest[draw_units(units[rest], codes[rest], share, random)]] = part
+        parts[rest[draw_clusters(units[rest], codes[rest], share, random)]] = part
     return parts

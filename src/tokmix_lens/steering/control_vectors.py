@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import listing
-from tokmix_lens.core.flags import check_flags
+from tokmix_lens.core.checks import check_flags
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.model_names import last_name, shareable_name
 from tokmix_lens.core.site import parse_site
 from tokmix_lens.models.attach import host_of
@@ -53,8 +53,7 @@ def to_gguf(
     if target.suffix.lower() != ".gguf":
         raise ValueError(f"A control vector's name must end in .gguf, but is {target}.")
     check_flags(overwrite=overwrite)
-    if not overwrite:
-        saving.check_absent(target)
+    saving.check_free(target, overwrite)
     listed = as_directions(directions)
     for direction in listed:
         hook = direction.steer(alpha, units=units)
@@ -102,8 +101,7 @@ def to_gguf(
             writer.close,
         ):
             step()
-        write = saving.write_file if overwrite else saving.write_new_file
-        write(target, (Path(folder) / "draft").read_bytes())
+        saving.write_guarded(target, (Path(folder) / "draft").read_bytes(), overwrite)
     return target
 
 

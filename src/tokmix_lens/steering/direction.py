@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.capturing.capture import capture
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.unembedding import Unembedding
+from tokmix_lens.core.views import Summarised, View, chips, fragment, place
 from tokmix_lens.hooks.hook import Edit, Hook, placed
 from tokmix_lens.hooks.positions import Positions, PositionsLike
 from tokmix_lens.models.attach import host_of
@@ -32,7 +34,7 @@ from tokmix_lens.steering.patch_sources import Source
 from tokmix_lens.steering.token_weights import reweight
 
 
-class Direction(nn.Module):
+class Direction(Summarised, nn.Module):
     """A vector at one site of one model. It holds no model.
 
     The verbs use only where it points: its length matters in sums such as `joy + 0.5 * calm`, and
@@ -295,10 +297,15 @@ class Direction(nn.Module):
             direction.check(model)
         return direction
 
-    def _repr_html_(self) -> str:
-        from tokmix_lens.report.summaries import summary
-
-        return summary(self)._repr_html_()
+    def summary(self) -> View:
+        sides = {}
+        if (tokens := self.tokens) is not None:
+            largest = tokens["weight"].abs().max()
+            for side, sign in (("toward", 1), ("away from", -1)):
+                sides[side] = chips(tokens[sign * tokens["weight"] > 0], largest=largest)
+        facts = {"width": len(self.vector), "length": self.vector.norm().item(), "name": self.name}
+        facts |= {"explained": self.explained, "chance": self.chance}
+        return View(fragment("direction", place(self.origin, self.site), sides, **facts))
 
     def extra_repr(self) -> str:
         parts = [repr(self.name) if self.name else "", self.origin.model if self.origin else ""]

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.token_grid import Pass
 from tokmix_lens.models.attach import hooked_for_call, host_of
@@ -51,7 +52,7 @@ class Meter:
             texts = files("tokmix_lens.data").joinpath("neutral.txt").read_text(encoding="utf-8").splitlines()
         self._items = checked_items(self._host, texts)
         self._replies: list[list[int]] | None = None
-        if encode(self._host, self._items, chat=chat, bos=bos, max_length=None).settings.get("chat"):
+        if encode(self._host, self._items, Reading(chat=chat, bos=bos)).has_chat:
             self._items, self._replies = self._prompts_and_replies()
         self._texts = self._tokenised("")
         if not any(text.n_scored for text in self._texts):
@@ -92,13 +93,13 @@ class Meter:
     def _tokenised(self, prefix: str) -> list[_Text]:
         limit = self._host.n_ctx
         if self._replies is None:
-            rows = encode(self._host, self._items, chat=False, bos=self._bos, max_length=None).rows
+            rows = encode(self._host, self._items, Reading(bos=self._bos)).rows
             before = self._ids(prefix) if prefix else []
             return [_Text(row[: self._bos] + before + row[self._bos :], len(row) - 1) for row in rows]
         asked = prefixed(self._host, self._items, prefix)
         replies = [reply[: limit and limit // 2] for reply in self._replies]
         room = limit and limit - max(map(len, replies))
-        rows = encode(self._host, asked, chat=self._chat, bos=self._bos, max_length=room).rows
+        rows = encode(self._host, asked, Reading(chat=self._chat, bos=self._bos, max_length=room)).rows
         return [_Text(row + reply, len(reply) + 1) for row, reply in zip(rows, replies, strict=True)]
 
     def _ids(self, text: str) -> list[int]:

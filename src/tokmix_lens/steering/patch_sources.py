@@ -52,7 +52,7 @@ class Source:
         if isinstance(given, Activations) and pool == "tokens":
             text = torch.tensor(given.rows["text"].factorize()[0])
             position = torch.tensor(given.rows["position"].to_numpy())
-            window = given.tokenisation.get("max_length")
+            window = given.reading.max_length
             if window and position.max() >= window:
                 raise ValueError(
                     f"{_WHAT} has a text that was split into windows of {window} tokens, and the patched run "

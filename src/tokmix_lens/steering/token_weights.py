@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
 

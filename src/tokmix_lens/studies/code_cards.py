@@ -8,12 +8,11 @@ import pandas as pd
 import torch
 
 from tokmix_lens.core.checks import check_count
-from tokmix_lens.core.views import View, check_page, fragment, place, write_page
+from tokmix_lens.core.views import View, check_page, chips, fragment, place, write_page
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
 from tokmix_lens.evals.nearest_features import Space
 from tokmix_lens.mixture.decomposition import decompose
 from tokmix_lens.models.lm_head import unembedding
-from tokmix_lens.report.summaries import chips
 from tokmix_lens.steering.direction import Direction
 
 _NEAREST = 3

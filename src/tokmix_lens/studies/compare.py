@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
 from tokmix_lens import evals
 from tokmix_lens.capturing.capture import capture
 from tokmix_lens.capturing.packing import open_corpus
 from tokmix_lens.conca.controls import NAMES, controls
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
 from tokmix_lens.data.word_pairs import read_pairs
 from tokmix_lens.dictionaries.dictionary import Dictionary
@@ -21,10 +21,9 @@ from tokmix_lens.evals.shared_reading import shared_reading
 from tokmix_lens.evals.task_metrics import few_shot_parts, shifted_parts, sparse_probing_parts
 from tokmix_lens.evals.training_overlap import check_unseen
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.decoding import decoded
 from tokmix_lens.models.hook_registry import attached_hooks_aside
-from tokmix_lens.models.tokenising import Texts
-from tokmix_lens.stats.splits import units_of
+from tokmix_lens.models.tokenising import Texts, decoded
+from tokmix_lens.stats.splits import clusters_of
 from tokmix_lens.studies.verdicts import judged
 
 _ON_PAIRS = ("pair_auc", "mpc", "rank_fraction")
@@ -175,14 +174,14 @@ class Bench:
 
     def _half_of_rows(self) -> np.ndarray:
         """A mask of about half of the rows, with texts and their near repeats whole."""
-        units = units_of(self._spelt, None)[self.rows.rows["text"]]
+        units = clusters_of(self._spelt, None)[self.rows.rows["text"]]
         sizes = np.bincount(units)
         return np.isin(units, np.argsort(-sizes, kind="stable")[::2])
 
     def _untested_rows(self) -> np.ndarray:
         """A mask of the rows whose text is not also a test text of a task."""
         tested = [text for task in self.tasks for text in task.test_texts]
-        units = units_of([*self._spelt, *tested], None)
+        units = clusters_of([*self._spelt, *tested], None)
         kept = ~np.isin(units[self.rows.rows["text"]], units[len(self.texts) :])
         if kept.sum() < min(_FEWEST_CONTROL_ROWS, len(kept)):
             raise ValueError(
@@ -213,7 +212,7 @@ class Bench:
             ("shifted", lambda d: shifted_parts(d, self.tasks)),
             ("sparse_probing", lambda d: sparse_probing_parts(d, self.tasks)),
         ]
-        named = tqdm(dictionaries.items(), desc="compare", delay=1, leave=False, disable=not self.progress)
+        named = progress_bar(dictionaries.items(), "compare", self.progress)
         tables = [
             score(dictionary).assign(dictionary=name)
             for name, dictionary in named

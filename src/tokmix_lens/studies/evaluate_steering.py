@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
-from tokmix_lens.capturing.capture import capture
+from tokmix_lens.capturing.capture import capture, reading_of_options
 from tokmix_lens.capturing.packing import ids_as_read
-from tokmix_lens.core.checks import check_count, listing
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.mixture.baselines import (
     DENSE_PROBE,
@@ -22,10 +23,9 @@ from tokmix_lens.mixture.baselines import (
 )
 from tokmix_lens.mixture.probe import contrasts
 from tokmix_lens.models.attach import hooked_for_call, host_of
-from tokmix_lens.models.decoding import decoded
 from tokmix_lens.models.generation import generate
 from tokmix_lens.models.hook_registry import attached_hooks_aside
-from tokmix_lens.models.tokenising import Texts, as_list
+from tokmix_lens.models.tokenising import Texts, as_list, decoded
 from tokmix_lens.stats.intervals import grouped_ratio, share_interval
 from tokmix_lens.stats.same_text import exact_repeats
 from tokmix_lens.stats.splits import partition
@@ -144,9 +144,7 @@ def evaluate_steering(
         for sign in dict.fromkeys(signs)
         for size in np.unique(strengths).tolist()
     ]
-    for name, sign, size in tqdm(
-        grid, desc="steer", unit="setting", delay=1, leave=False, disable=not progress
-    ):
+    for name, sign, size in progress_bar(grid, "steer", progress):
         if alphas is None:
             budget, (alpha, cost) = size, strength_for(meter, methods[name], size, sign)
         else:
@@ -215,7 +213,12 @@ def _fitted(
         host_of(model),
     )
     parts = partition(
-        decoded(host, items), classes, codes, groups, seed, ids_as_read(host, items, **reading)
+        decoded(host, items),
+        classes,
+        codes,
+        groups,
+        seed,
+        ids_as_read(host, items, reading_of_options(host, reading)),
     ).parts
     tuning, y = parts == "validation", torch.tensor(codes)
     contrast = contrasts(len(names))[names.index(wanted)]

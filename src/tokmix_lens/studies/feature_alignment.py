@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.nearest_features import Space
@@ -18,7 +18,7 @@ from tokmix_lens.models.tokenising import Texts
 from tokmix_lens.stats.intervals import p_value
 from tokmix_lens.stats.splits import shuffled_labels
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.studies.token_checks import refitted, row_units
+from tokmix_lens.studies.token_checks import refitted, row_clusters
 
 
 @torch.no_grad()
@@ -81,11 +81,9 @@ def feature_alignment(
                 f"The probe was fitted on {source.n_rows_} rows, and acts holds {used.sum()} of them. Pass "
                 "them all."
             )
-        units = row_units(source, acts, groups, texts, codes)
+        units = row_clusters(source, acts, groups, texts, codes)
         random, rows, refits = np.random.default_rng(seed), acts[used], []
-        for _ in tqdm(
-            range(_enough("shuffles", shuffles)), desc="shuffles", delay=1, leave=False, disable=not progress
-        ):
+        for _ in progress_bar(range(_enough("shuffles", shuffles)), "shuffles", progress):
             refit = refitted(source, rows, shuffled_labels(codes[used], units[used], random), random)
             refits.append(torch.stack([direction.vector for direction in _directions(refit, dictionary)]))
         nulls[SHUFFLED_LABELS] = [space.best(vectors) for vectors in torch.stack(refits, dim=1)]

@@ -9,13 +9,13 @@ import pandas as pd
 import torch
 from scipy.stats import sem
 from sklearn.base import clone
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.capturing.capture import capture, parse_sites
+from tokmix_lens.capturing.capture import capture, parse_sites, reading_of_options
 from tokmix_lens.capturing.packing import ids_as_read
 from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site, depth
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.labels import number_labels
@@ -24,10 +24,9 @@ from tokmix_lens.mixture import baselines
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.decoding import decoded
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.lm_head import unembedding
-from tokmix_lens.models.tokenising import Texts, checked_items
+from tokmix_lens.models.tokenising import Texts, checked_items, decoded
 from tokmix_lens.stats.accuracy import accuracies
 from tokmix_lens.stats.splits import PARTS, partition
 
@@ -93,7 +92,7 @@ def find_mixture(
     host = host_of(model)
     items = checked_items(host, texts)
     classes, codes = number_labels(labels, len(items))
-    ids = ids_as_read(host, items, pool=pool, **options)
+    ids = ids_as_read(host, items, reading_of_options(host, options | {"pool": pool}))
     parts, units, n_joined = partition(decoded(host, items), classes, codes, groups, seed, ids)
     train, validation, test = (parts == part for part in PARTS)
     head = unembedding(model, basis=basis)
@@ -105,7 +104,7 @@ def find_mixture(
     tried = list(dict.fromkeys(parse_sites(host, range(host.n_layers) if sites is None else sites).values()))
     captured = capture(model, items, tried, pool=pool, hooks=hooks, progress=progress, **options)
     scores = []
-    for site in tqdm(tried, desc="fit", unit="site", delay=1, leave=False, disable=not progress):
+    for site in progress_bar(tried, "fit", progress):
         fitted = clone(probe).fit(captured[site][train], codes[train])
         chances = fitted.predict_proba(captured[site][validation])
         accuracy = np.mean(chances.argmax(axis=1) == codes[validation])
@@ -121,7 +120,7 @@ def find_mixture(
     probe.split_ = pd.Series(parts, name="split")
     probe.report_ = _report(probe, head, acts, codes, parts, units)
     probe.beats_chance_, probe.n_joined_ = bool(probe.report_["beats_chance"][0]), n_joined
-    probe.remember_units(acts, units)
+    probe.remember_clusters(acts, units)
     if not probe.beats_chance_:
         warnings.warn(probe.chance_notice(), stacklevel=3)
     return probe

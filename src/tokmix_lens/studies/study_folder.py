@@ -11,21 +11,22 @@ import numpy as np
 import pandas as pd
 
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 
 _KIND = "study"
+_MEANING = 2  # Raise it whenever a kept table's columns, method or split change.
 
 
-class Workspace:
+class StudyFolder:
     """Results by name. Get one from `opened`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def kept(self, name: str, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-        """The table of this name, computed only if it is not there yet."""
-        path = self.folder / "scores" / f"{name}.json"
+        """The table of this name, computed only if it is not there yet in today's meaning."""
+        path = self.folder / "scores" / f"{name}-v{_MEANING}.json"
         if not path.exists():
             content = json.dumps(compute().to_dict("list")).encode()
             path.parent.mkdir(exist_ok=True)
@@ -40,7 +41,7 @@ class Workspace:
 
 
 @contextmanager
-def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[Workspace]:
+def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[StudyFolder]:
     """Hold a new folder, or one that was made with this model and these settings."""
     record = folder / "settings"
     if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not record.exists()):
@@ -53,7 +54,7 @@ def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[W
         Origin.from_json(was["origin"]).check_model(origin, f"The study in {folder}", remedy)
         if changed := [name for name in now if was.get(name) != now[name]]:
             raise FileExistsError(f"{folder} holds a study with other {listing(changed)}. {remedy}")
-        yield Workspace(folder)
+        yield StudyFolder(folder)
 
 
 def digest(value: Any) -> str:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import Activations, read_rows
-from tokmix_lens.capturing.capture import capture, parse_sites
+from tokmix_lens.capturing.capture import capture, parse_sites, reading_of_options
 from tokmix_lens.capturing.packing import ids_as_read
-from tokmix_lens.core.checks import check_choice, check_count, listing
+from tokmix_lens.core.checks import check_choice, check_count
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding, check_head
 from tokmix_lens.data.labels import number_labels
@@ -26,15 +27,13 @@ from tokmix_lens.mixture.baselines import BASELINES, CONTROLS, DENSE_PROBE, MIXT
 from tokmix_lens.mixture.paper_recipe import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.decoding import decoded
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.lm_head import unembedding
 from tokmix_lens.models.origins import model_origin
-from tokmix_lens.models.tokenising import Texts, checked_items
+from tokmix_lens.models.tokenising import Texts, checked_items, decoded
 from tokmix_lens.stats.splits import partition
-from tokmix_lens.studies.scoring import kept_scores
-from tokmix_lens.studies.study_folder import Workspace, digest, opened
+from tokmix_lens.studies.study_folder import StudyFolder, digest, opened
 from tokmix_lens.studies.sweep_methods import BUDGETED, SITELESS, Fitter
 from tokmix_lens.studies.sweep_table import sweep_table
 
@@ -117,7 +116,9 @@ def sweep(
     tried = block_sites(host, list(given) if given and sites is None else sites)
     if given and (absent := [site for site in tried if site not in given]):
         raise ValueError(f"acts lacks sites {listing(absent)}. Capture them, or leave out sites=.")
-    ids = ids_as_read(host, items, **(_reading_of(given[tried[0]]) if given else options))
+    ids = ids_as_read(
+        host, items, reading_of_options(host, _reading_of(given[tried[0]]) if given else options)
+    )
     parts, units, _ = partition(decoded(host, items), classes, codes, groups, seed, ids)
     epochs = epochs_for(int((parts == "train").sum())) if epochs is None else epochs
     TokenMixtureProbe(head, epochs=epochs).check_parameters()
@@ -144,11 +145,11 @@ def sweep(
         jobs = [job for kind in kinds for job in _jobs(kind, solver, tried, budgets, head, width)]
         tables = []
         marks = {site: digest(captured[site][:64].tensor.numpy()) for site in tried}
-        for job in tqdm(jobs, desc="sweep", unit="fit", delay=1, leave=False, disable=not progress):
+        for job in progress_bar(jobs, "sweep", progress):
             kind, *how = job
             mark = digest([how, version("tokmix-lens"), [marks.get(site) for site in how[1]]])[:12]
             key, compute = f"{kind} {how[0]} {mark}".replace(" ", "-"), partial(_run, fitter, job)
-            fits = compute() if workspace is None else kept_scores(workspace, key, compute)
+            fits = compute() if workspace is None else workspace.kept(key, compute)
             tables.append(fits.astype(object).assign(kind=kind, solver=how[0]))
     test = parts == "test"
     return sweep_table(pd.concat(tables, ignore_index=True), codes[test], units[test], kinds)
@@ -199,7 +200,7 @@ def _reading_of(acts: Activations) -> dict[str, Any]:
     return {name: acts.tokenisation[name] for name in names if name in acts.tokenisation}
 
 
-def _check_hooks(workspace: Workspace, model: Any, items: list[Any], options: dict[str, Any]) -> None:
+def _check_hooks(workspace: StudyFolder, model: Any, items: list[Any], options: dict[str, Any]) -> None:
     """Refuse a folder that was filled under other hooks. Names may be equal, so compare what they do."""
     few = items[:: max(1, len(items) // _TEXTS_UNDER_HOOKS)]
     with warnings.catch_warnings(action="ignore"):  # That a text is cut will be said.
@@ -207,7 +208,7 @@ def _check_hooks(workspace: Workspace, model: Any, items: list[Any], options: di
             capture(model, few, "final", progress=False, **options | change).tensor.numpy()
             for change in ({}, {"hooks": ()})
         )
-    was = kept_scores(workspace, "under-hooks", lambda: pd.DataFrame({"value": hooked.ravel().tolist()}))
+    was = workspace.kept("under-hooks", lambda: pd.DataFrame({"value": hooked.ravel().tolist()}))
     allowed = 0.02 * np.linalg.norm(hooked - plain) + 1e-5 * np.linalg.norm(hooked)
     if np.linalg.norm(was["value"].to_numpy() - hooked.ravel()) > allowed:
         raise FileExistsError(

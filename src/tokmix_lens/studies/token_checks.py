@@ -10,16 +10,17 @@ import pandas as pd
 import torch
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
-from tqdm.auto import tqdm
 
 from tokmix_lens.activations.rows import read_rows
-from tokmix_lens.core.checks import check_count, listing
+from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.messages import listing
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.data.labels import as_column, number_labels
 from tokmix_lens.mixture.probe import Rows, TokenMixtureProbe
 from tokmix_lens.models.tokenising import Texts, as_list
 from tokmix_lens.stats.intervals import lead_interval, p_value, share_interval
-from tokmix_lens.stats.splits import draw_units, units_of, with_groups
+from tokmix_lens.stats.splits import clusters_of, draw_clusters, with_groups
 
 _MOST_TOKENS = 10_000
 
@@ -71,7 +72,7 @@ def knock_out(
             f"{(truth < 0).sum()} labels are not among the probe's classes, "
             f"{listing(probe.classes_.tolist())}."
         )
-    units = row_units(probe, rows, groups, texts, truth)
+    units = row_clusters(probe, rows, groups, texts, truth)
     if not (held := ~np.isin(units, units[probe.was_fitted_on(rows)])).any():
         raise ValueError(
             "The probe was fitted on these rows, or on their groups or near repeats, so their accuracy "
@@ -183,17 +184,15 @@ def stability(
     """
     check_is_fitted(probe)
     classes, codes = number_labels(labels, len(acts))
-    units, random = row_units(probe, acts, groups, texts, codes), np.random.default_rng(seed)
+    units, random = row_clusters(probe, acts, groups, texts, codes), np.random.default_rng(seed)
     if (fewest := pd.Series(units).groupby(codes).nunique().min()) < 4:
         raise ValueError(
             f"Each class needs at least 4 rows or groups to be halved, but one has {fewest}. Add texts."
         )
     times: Counter[Any] = Counter()
     both: Counter[Any] = Counter()
-    for _ in tqdm(
-        range(check_count("draws", draws)), desc="stability", delay=1, leave=False, disable=not progress
-    ):
-        half = draw_units(units, codes, 0.5, random)
+    for _ in progress_bar(range(check_count("draws", draws)), "stability", progress):
+        half = draw_clusters(units, codes, 0.5, random)
         one, other = (
             _favoured(refitted(probe, acts[rows], classes[codes[rows]], random)) for rows in (half, ~half)
         )
@@ -216,7 +215,7 @@ def _favoured(probe: TokenMixtureProbe) -> list[tuple[Any, ...]]:
     return list(zip(best["token_id"], best["token"], best["label"], strict=True))
 
 
-def row_units(
+def row_clusters(
     probe: TokenMixtureProbe, acts: Rows, groups: Any, texts: Texts, codes: np.ndarray
 ) -> np.ndarray:
     """Number the rows so that a group, repeats of a row, and texts that are nearly equal share one."""
@@ -225,7 +224,7 @@ def row_units(
         return units
     if len(items := as_list(texts)) != len(units):
         raise ValueError(f"There are {len(units)} rows but {len(items)} texts. Give each row's own text.")
-    return units_of(items, units, codes=codes)
+    return clusters_of(items, units, codes=codes)
 
 
 def refitted(

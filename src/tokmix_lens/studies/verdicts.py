@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tokmix_lens.evals.item_scores import interval_of, range_of, summarised
+from tokmix_lens.report.comparison_view import comparison_view
 
 # Each metric's unit, and whether more is better (1), less is (-1), or it gets no verdict (0).
 # One that is not here gets none. One that rests on labels may get one only if it is at chance without them.
@@ -45,10 +46,8 @@ class Comparison(pd.DataFrame):
     """
 
     def _repr_html_(self) -> str | None:
-        from tokmix_lens.report.summaries import summary
-
         whole = {"dictionary", "metric", "value", "low", "high", "unit", "verdict"} <= set(self.columns)
-        return summary(self)._repr_html_() if whole else super()._repr_html_()
+        return comparison_view(self)._repr_html_() if whole and len(self) else super()._repr_html_()
 
 
 def judged(items: pd.DataFrame, controls: Mapping[str, Sequence[str]]) -> pd.DataFrame:

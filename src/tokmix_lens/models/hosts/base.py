@@ -16,8 +16,8 @@ from torch.utils.hooks import RemovableHandle
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.vocabulary import Vocabulary
 from tokmix_lens.hooks.hook import Stream, stream_of, with_stream
-from tokmix_lens.hooks.token_grid import Generation, Tracker
 from tokmix_lens.models.hosts.compile_and_peft import is_adapted, response
+from tokmix_lens.models.pass_tracker import Generation, Tracker
 from tokmix_lens.models.threads import REWIRING, Lock, only_in_this_thread
 
 if TYPE_CHECKING:

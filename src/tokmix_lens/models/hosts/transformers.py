@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.core.site import Site
 from tokmix_lens.models.hosts.base import Host, Tap, Tapped
 from tokmix_lens.models.hosts.compile_and_peft import unwrap

@@ -10,10 +10,10 @@ import torch
 from jaxtyping import Float
 from sklearn.model_selection import StratifiedKFold
 from threadpoolctl import threadpool_limits
-from tqdm.auto import tqdm
 
 from tokmix_lens.capturing.capture import capture
 from tokmix_lens.core.checks import check_choice, check_count
+from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.evals.captured_inputs import past_first_position
@@ -163,7 +163,7 @@ def score_alignment(
 
     tables = []
     sums: dict[str, Any] = {}
-    for name in tqdm(brain.voxels, desc="subjects", delay=1, leave=False, disable=not progress):
+    for name in progress_bar(brain.voxels, "subjects", progress):
         maps = Maps(brain.voxels[name], brain.regions[name], level)
         with threadpool_limits(1 if brain.voxels[name].size < 2**20 else None, user_api="blas"):
             found, counts = maps.compare(rating, scores)

@@ -13,7 +13,8 @@ from jaxtyping import Float
 from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
-from tokmix_lens.core.checks import check_choice, listing
+from tokmix_lens.core.checks import check_choice
+from tokmix_lens.core.messages import listing
 from tokmix_lens.data.labelled import read_columns
 from tokmix_lens.data.labels import composed
 

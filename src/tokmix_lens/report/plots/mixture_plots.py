@@ -5,7 +5,7 @@ from itertools import cycle
 import pandas as pd
 from plotly.graph_objects import Figure
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 from tokmix_lens.mixture import baselines
 from tokmix_lens.report.plots.shared_layout import COLOURS, bars, draw, escaped, finished, panels, prepared
 

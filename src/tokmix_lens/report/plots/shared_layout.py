@@ -8,7 +8,7 @@ import pandas as pd
 import plotly.express as px
 from plotly.graph_objects import Figure
 
-from tokmix_lens.core.checks import listing
+from tokmix_lens.core.messages import listing
 
 COLOURS = [
     "#1f6feb",
