@@ -22,6 +22,7 @@ from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_choice, check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.table_files import save_tables
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.data.tasks import named_tasks
 from tokmix_lens.data.word_pairs import read_pairs
@@ -215,7 +216,8 @@ class _Reproduction:
             [summarised(table).assign(seed=i // len(makers)) for i, table in enumerate(found)]
         )
         table = judged(items, {name: added for name in makers if name not in added})
-        return {"comparison": table, "by_seed": by_seed, "items": by_item(items), "curves": pd.concat(curves)}
+        training = of_kind("training", pd.concat(curves))
+        return {"comparison": table, "by_seed": by_seed, "items": by_item(items), "curves": training}
 
     def diagnostics(self) -> dict[str, pd.DataFrame]:
         """Figures 15 and 16."""
@@ -226,12 +228,8 @@ class _Reproduction:
 
     def synthetic(self) -> dict[str, pd.DataFrame]:
         """Appendix M."""
-        steps = min(1000, self.size.steps)
-        return {
-            "synthetic": self.workspace.kept(
-                "synthetic", partial(synthetic_graph, steps=steps, progress=self.progress)
-            )
-        }
+        compute = partial(synthetic_graph, steps=min(1000, self.size.steps), progress=self.progress)
+        return {"synthetic": of_kind("comparison", self.workspace.kept("synthetic", compute))}
 
     def ablation(self) -> dict[str, pd.DataFrame]:
         """Figure 2's grid, and table 3's true exponential."""
@@ -253,7 +251,7 @@ class _Reproduction:
             ).assign(**cell)
             for cell in progress_bar(cells, "ablation", self.progress)
         ]
-        return {"ablation": pd.concat(tables, ignore_index=True)}
+        return {"ablation": of_kind("ablation", pd.concat(tables, ignore_index=True))}
 
     @cached_property
     def _data(self) -> Any:

@@ -14,6 +14,7 @@ from tokmix_lens.conca.controls import controls
 from tokmix_lens.conca.trainer import train_conca
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.evals.item_scores import scores, summarised
 from tokmix_lens.saes.train_sae import train_sae
 from tokmix_lens.stats import wide_logistic
@@ -76,9 +77,8 @@ def synthetic_graph(
     probe = summarised(scores("probe_accuracy", range(graphs), accuracies)).assign(
         dictionary="representation", unit="share of rows"
     )
-    return pd.concat(
-        [judged(pd.concat(tables), dict.fromkeys(trained, tuple(added))), probe], ignore_index=True
-    )
+    comparison = judged(pd.concat(tables), dict.fromkeys(trained, tuple(added)))
+    return of_kind("comparison", pd.concat([comparison, probe], ignore_index=True))
 
 
 class World:

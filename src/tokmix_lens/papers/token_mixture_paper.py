@@ -18,6 +18,7 @@ from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.table_files import save_tables
+from tokmix_lens.core.table_kinds import Kind, of_kind
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.data.tasks import named_tasks
@@ -95,10 +96,10 @@ def reproduce_token_mixture(
     tables = {name: _prepared(name, task, limit, seed, read) for name, task in named_tasks(tasks).items()}
     if not tables:
         raise ValueError("There are no tasks. Pass at least one labelled file or table.")
-    found: dict[str, list[pd.DataFrame]] = {}
+    found: dict[Kind, list[pd.DataFrame]] = {}
     probes: dict[str, dict[str, TokenMixtureProbe]] = {solver: {} for solver in SOLVERS}
 
-    def keep(name: str, table: pd.DataFrame, **first: Any) -> None:
+    def keep(name: Kind, table: pd.DataFrame, **first: Any) -> None:
         found.setdefault(name, []).append(pd.concat([pd.DataFrame(first, table.index), table], axis=1))
 
     with opened(folder, model_origin(host)[0], settings) as workspace:
@@ -168,7 +169,9 @@ def reproduce_token_mixture(
                 }
                 measure = partial(brain_alignment, model, brain, progress=progress, **options)
                 keep("brain", workspace.kept(f"brain-{solver}-{_mark(brain)}", measure), solver=solver)
-        results = {name: pd.concat(parts, ignore_index=True) for name, parts in found.items()}
+        results: dict[str, pd.DataFrame] = {
+            kind: of_kind(kind, pd.concat(parts, ignore_index=True)) for kind, parts in found.items()
+        }
         save_tables(folder, results)
     return results
 
@@ -198,7 +201,7 @@ def _token_tables(
     acts: Activations,
     data: pd.DataFrame,
     progress: bool,
-) -> dict[str, pd.DataFrame]:
+) -> dict[Kind, pd.DataFrame]:
     """Fit the probe that the sweep chose, and check its tokens."""
     train, test = (data["part"].to_numpy() == part for part in ("train", "test"))
     probe.fit(acts[train], data["label"][train])

@@ -12,6 +12,7 @@ from tokmix_lens.capturing.packing import ids_as_read
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.mixture.baselines import (
     DENSE_PROBE,
@@ -156,7 +157,7 @@ def evaluate_steering(
         settings.append(
             _Setting("prompt", sign, np.nan, np.nan, meter.kl(prefix=before), judged(before=before))
         )
-    return _table(settings, exact_repeats(starts), alphas is None)
+    return of_kind("steering", _table(settings, exact_repeats(starts), alphas is None))
 
 
 def _instructions(given: str | Mapping[int, str] | None, signs: Sequence[int]) -> dict[int, str]:

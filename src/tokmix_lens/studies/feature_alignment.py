@@ -9,6 +9,7 @@ import torch
 
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.nearest_features import Space
@@ -117,9 +118,8 @@ def feature_alignment(
                         len(sample),
                     )
                 )
-    return pd.DataFrame(
-        records, columns=["direction", "metric", "value", "nearest", "null", "null_mean", "z", "p", "draws"]
-    )
+    columns = ["direction", "metric", "value", "nearest", "null", "null_mean", "z", "p", "draws"]
+    return of_kind("alignment", pd.DataFrame(records, columns=columns))
 
 
 def _directions(probe: TokenMixtureProbe, dictionary: Any) -> list[Direction]:

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.mixture.baselines import BASELINES, CONTROLS, DENSE_PROBE, MIXTURE, RECIPE, SOLVERS
 from tokmix_lens.stats.accuracy import accuracies
 from tokmix_lens.stats.intervals import lead_interval, retained_interval
@@ -59,4 +60,4 @@ def sweep_table(fits: pd.DataFrame, codes: np.ndarray, units: np.ndarray, kinds:
         if kind == MIXTURE:
             enough = rows["validation"] >= SATURATED * rows["validation"].iloc[-1]
             table.loc[enough.idxmax(), "saturates"] = True
-    return table
+    return of_kind("sweep", table)

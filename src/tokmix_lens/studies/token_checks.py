@@ -15,6 +15,7 @@ from tokmix_lens.activations.rows import read_rows
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.data.labels import as_column, number_labels
 from tokmix_lens.mixture.probe import Rows, TokenMixtureProbe
@@ -126,7 +127,7 @@ def knock_out(
         "high",
         "p",
     ]
-    return pd.DataFrame(records, columns=columns).assign(n_test=len(rows))
+    return of_kind("knock_out", pd.DataFrame(records, columns=columns).assign(n_test=len(rows)))
 
 
 def token_overlap(probes: Mapping[str, TokenMixtureProbe]) -> pd.DataFrame:
@@ -158,7 +159,8 @@ def token_overlap(probes: Mapping[str, TokenMixtureProbe]) -> pd.DataFrame:
         expected = a.n_tokens_ * b.n_tokens_ / heads[0].shape[0]
         jaccard, chance = (n / (total - n) for n in (len(shared), expected))
         records.append((first, second, len(shared), jaccard, chance, shared))
-    return pd.DataFrame(records, columns=["first", "second", "shared", "jaccard", "chance", "tokens"])
+    columns = ["first", "second", "shared", "jaccard", "chance", "tokens"]
+    return of_kind("overlap", pd.DataFrame(records, columns=columns))
 
 
 def stability(
@@ -205,9 +207,8 @@ def stability(
             [1, 0.5, 0], [both[key], times[key] - 2 * both[key], draws - times[key] + both[key]]
         )
         records.append((*key, key in own, *share_interval(pairs), both[key] / draws))
-    return pd.DataFrame(
-        records, columns=["token_id", "token", "label", "in_probe", "frequency", "low", "high", "both"]
-    )
+    columns = ["token_id", "token", "label", "in_probe", "frequency", "low", "high", "both"]
+    return of_kind("stability", pd.DataFrame(records, columns=columns))
 
 
 def _favoured(probe: TokenMixtureProbe) -> list[tuple[Any, ...]]:

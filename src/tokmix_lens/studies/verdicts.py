@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.evals.item_scores import interval_of, range_of, summarised
 from tokmix_lens.report.comparison_view import comparison_view
 
@@ -64,7 +65,8 @@ def judged(items: pd.DataFrame, controls: Mapping[str, Sequence[str]]) -> pd.Dat
         for name, metric in zip(table["dictionary"], table["metric"], strict=True)
     ]
     units = [_described(metric)[0] for metric in table["metric"]]
-    return Comparison(table.assign(unit=units).join(pd.DataFrame(rows, columns=_COLUMNS)))
+    table = table.assign(unit=units).join(pd.DataFrame(rows, columns=_COLUMNS))
+    return of_kind("comparison", Comparison(table))
 
 
 def _described(metric: str) -> tuple[str, int]:

@@ -15,6 +15,7 @@ from tokmix_lens.capturing.capture import capture
 from tokmix_lens.core.checks import check_choice, check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.evals.captured_inputs import past_first_position
 from tokmix_lens.mixture.paper_recipe import epochs_for, solve_paper
@@ -110,7 +111,7 @@ def brain_alignment(
     # A probe that has seen the words knows their classes, which a made-up score does not.
     table.loc[table["words"] == "all", ["made_up", "p_made_up"]] = np.nan
     first = ["subject", "region", "k", "site", "words", "metric"]
-    return table[[*first, *table.columns.drop(first)]]
+    return of_kind("brain", table[[*first, *table.columns.drop(first)]])
 
 
 @torch.no_grad()
