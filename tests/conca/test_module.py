@@ -3,9 +3,9 @@ import copy
 import pytest
 import torch
 
-import conca_formula
 import tiny
 import tokmix_lens as tml
+from benchmarks.conca import formula as conca_formula
 from tiny import assert_close, assert_same_weights, settings, trained
 from tokmix_lens.activations.training_data import feed_of
 from tokmix_lens.conca.config import NORMS, SURROGATES

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import conca_formula
 import tokmix_lens as tml
+from benchmarks.conca import formula as conca_formula
 from tokmix_lens.conca import collapsed
 from tokmix_lens.conca.collapsed import collapsed_step
 from tokmix_lens.conca.config import NORMS, SURROGATES

@@ -12,7 +12,7 @@ from scipy.stats import multivariate_normal
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokmix_lens as tml
-from paper_recipe import fit_dense_recipe
+from benchmarks.mixture.paper_recipe import fit_dense_recipe
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.mixture.baselines import Labelled, difference_in_means
 from tokmix_lens.mixture.readability import readability

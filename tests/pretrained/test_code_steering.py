@@ -5,8 +5,8 @@ from itertools import chain
 import numpy as np
 import pytest
 
-import code_steering
 import tokmix_lens as tml
+from benchmarks.conca import code_steering
 from tokmix_lens.data.corpus import Corpus
 
 pytestmark = pytest.mark.pretrained

@@ -8,9 +8,9 @@ import transformers
 
 import tiny
 import tokmix_lens as tml
-from judge import MODELS, share_positive
-from judge import PROMPTS as EVERY_PROMPT
-from real_data import dense_accuracy, fit_and_test_rows
+from benchmarks.common.judge import MODELS, share_positive
+from benchmarks.common.judge import PROMPTS as EVERY_PROMPT
+from benchmarks.common.real_data import dense_accuracy, fit_and_test_rows
 
 PROMPTS = EVERY_PROMPT[:64:2]
 pytestmark = pytest.mark.pretrained

@@ -1,4 +1,4 @@
-"""What speed.py times. Each group yields its cases one at a time, and each is run before the next is made."""
+"""What every_feature.py times. Each group yields its cases one at a time, and each is run before the next is made."""
 
 import json
 import subprocess
@@ -13,12 +13,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-import conca_step
-import speed_peers as peers
 import tokmix_lens as tml
-from judge import PROMPTS
-from paper_recipe import fit_for_586_steps
-from real_data import corpus, read
+from benchmarks.common.judge import PROMPTS
+from benchmarks.common.real_data import corpus, read
+from benchmarks.conca import step as conca_step
+from benchmarks.mixture.paper_recipe import fit_for_586_steps
+from benchmarks.speed import peers
 from tokmix_lens.core.kernels import product
 from tokmix_lens.data.corpus import Corpus
 

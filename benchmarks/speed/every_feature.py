@@ -1,4 +1,4 @@
-"""Time every feature beside its fastest peer: python benchmarks/speed.py [NAME ...].
+"""Time every feature beside its fastest peer: python -m benchmarks.speed.every_feature [NAME ...].
 
 It prints a Markdown table. Memory is the most that our call adds to the process, or a command's whole.
 """
@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import psutil
 
-import speed_cases
+from benchmarks.speed import cases
 
 
 def measure(call):
@@ -56,6 +56,6 @@ if __name__ == "__main__":
     print(
         "| Feature | Input | Ours, s | Peer | Peer, s | Ratio | Memory, GB |\n|---|---|---|---|---|---|---|"
     )
-    for name in sys.argv[1:] or speed_cases.GROUPS:
-        for case in speed_cases.GROUPS[name]():
+    for name in sys.argv[1:] or cases.GROUPS:
+        for case in cases.GROUPS[name]():
             report(case)

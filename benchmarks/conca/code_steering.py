@@ -17,7 +17,7 @@ from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
 
 import tokmix_lens as tml
-from real_data import corpus, read
+from benchmarks.common.real_data import corpus, read
 from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.stats.intervals import share_interval
 

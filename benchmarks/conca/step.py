@@ -14,8 +14,8 @@ from functools import partial
 
 import torch
 
-import conca_formula
 import tokmix_lens as tml
+from benchmarks.conca import formula as conca_formula
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

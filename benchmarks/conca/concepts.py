@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 import tokmix_lens as tml
-from real_data import corpus
+from benchmarks.common.real_data import corpus
 from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.stats.intervals import ratio_interval
 

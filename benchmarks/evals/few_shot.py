@@ -7,8 +7,8 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
 
 import tokmix_lens as tml
-from real_data import read
-from timing import race
+from benchmarks.common.real_data import read
+from benchmarks.common.timing import race
 from tokmix_lens.evals.task_metrics import SHOTS, drawn_rows
 
 

@@ -15,7 +15,7 @@ from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 from wordfreq import word_frequency
 
 import tokmix_lens as tml
-from real_data import read
+from benchmarks.common.real_data import read
 from tokmix_lens.stats.splits import subsample
 from tokmix_lens.studies import find_mixture
 

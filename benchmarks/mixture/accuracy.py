@@ -1,8 +1,8 @@
 """Accuracy of the default solver on GPT-2 block 7, beside a dense probe and the paper's recipe."""
 
 import tokmix_lens as tml
-from paper_recipe import fit_for_586_steps
-from real_data import dense_accuracy, fit_and_test_rows
+from benchmarks.common.real_data import dense_accuracy, fit_and_test_rows
+from benchmarks.mixture.paper_recipe import fit_for_586_steps
 
 if __name__ == "__main__":
     model = tml.load_model("gpt2", host="transformers", device="cpu")

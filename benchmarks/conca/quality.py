@@ -10,7 +10,7 @@ from itertools import islice
 import torch
 
 import tokmix_lens as tml
-from real_data import corpus
+from benchmarks.common.real_data import corpus
 from tokmix_lens.activations.training_data import feed_of
 from tokmix_lens.conca.run import Run
 from tokmix_lens.data.corpus import Corpus

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import tokmix_lens as tml
-from judge import PROMPTS, positive
-from readability import MODELS, SEEDS, TUNING_ROWS
-from real_data import read
+from benchmarks.common.judge import PROMPTS, positive
+from benchmarks.common.real_data import read
+from benchmarks.mixture.readability import MODELS, SEEDS, TUNING_ROWS
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
 from tokmix_lens.studies import find_mixture
 

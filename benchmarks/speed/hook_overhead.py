@@ -5,7 +5,7 @@ import functools
 import torch
 
 import tokmix_lens as tml
-from timing import race
+from benchmarks.common.timing import race
 
 
 def generate(model, ids, hooks):

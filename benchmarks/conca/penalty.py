@@ -1,6 +1,6 @@
 """The sampled penalty beside the exact one and beside none, at a strength that changes the codes.
 
-Arguments: the store that conca_quality.py wrote, the width, the steps, and the number of seeds.
+Arguments: the store that quality.py wrote, the width, the steps, and the number of seeds.
 """
 
 import sys

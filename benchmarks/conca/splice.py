@@ -3,7 +3,7 @@
 import torch
 
 import tokmix_lens as tml
-from timing import race
+from benchmarks.common.timing import race
 
 rows = torch.randn(4096, 512)
 for norm in ("layer", "batch", "group"):
