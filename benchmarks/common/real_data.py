@@ -1,5 +1,6 @@
 """The public data sets in the folder that TOKMIX_DATA names, split for fitting and testing."""
 
+import json
 import os
 from pathlib import Path
 
@@ -16,6 +17,13 @@ def read(name):
 
 def corpus():
     return Path(os.environ["TOKMIX_DATA"]) / "corpus.jsonl"
+
+
+def documents():
+    """The corpus's texts, one at a time."""
+    with corpus().open(encoding="utf-8") as file:
+        for line in file:
+            yield json.loads(line)["text"]
 
 
 def fit_and_test_rows(model, name, site):

@@ -11,15 +11,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from scipy.stats import rankdata
+from scipy.stats import binomtest, rankdata
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.pipeline import make_pipeline
 
 import tokmix_lens as tml
-from benchmarks.common.real_data import corpus, read
-from tokmix_lens.data.corpus import Corpus
-from tokmix_lens.stats.intervals import share_interval
+from benchmarks.common.real_data import documents, read
 
 SIZE = {"width": 2048, "steps": 1200, "batch_size": 1024}
 LANGUAGES, KLS, N_PROMPTS = ("French", "German", "Spanish", "Chinese"), (0.5, 1.0), 64
@@ -39,7 +37,7 @@ def dictionaries(model, folder, site, sentences):
     }
     for name, train in trainers.items():
         if not (folder / f"{name}{site}").exists():
-            texts = chain(sentences, Corpus(corpus(), None, "utf-8"))
+            texts = chain(sentences, documents())
             store = tml.capture(model, texts, site, to=folder / f"rows{site}", **reading)
             train(store).save(folder / f"{name}{site}")
     return {name: tml.load(folder / f"{name}{site}", model=model) for name in trainers}
@@ -118,9 +116,10 @@ if __name__ == "__main__":
     sentences = [] if asked.english else thirds()[0]["text"].tolist()
     table = run(model, dictionaries(model, asked.folder, asked.block, sentences), asked.block)
     for (name, label), rows in table.groupby(["dictionary", "setting"], sort=False):
-        share, low, high = share_interval(np.concatenate(rows["hits"].tolist()))
+        pooled = np.concatenate(rows["hits"].tolist())
+        low, high = binomtest(pooled.sum(), len(pooled)).proportion_ci(method="wilson")
         each = " ".join(f"{hits.mean():4.0%}" for hits in rows["hits"])
         print(
-            f"{name:5} {label:40} {share:4.0%} ({low:.0%} to {high:.0%}) | {each} | variety "
+            f"{name:5} {label:40} {pooled.mean():4.0%} ({low:.0%} to {high:.0%}) | {each} | variety "
             f"{rows['variety'].mean():.2f} | {rows['example'].iloc[0]!r:.70}"
         )

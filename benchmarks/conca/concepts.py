@@ -7,15 +7,15 @@ odd-numbered.
 
 import os
 import sys
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 import torch
+from scipy.stats import ttest_rel
 
 import tokmix_lens as tml
-from benchmarks.common.real_data import corpus
-from tokmix_lens.data.corpus import Corpus
-from tokmix_lens.stats.intervals import ratio_interval
+from benchmarks.common.real_data import documents
 
 SIZE, SEEDS = {"width": 2048, "steps": 1200, "batch_size": 1024}, range(3)
 
@@ -56,8 +56,9 @@ if __name__ == "__main__":
     print(items.groupby("metric").mean().T.round(3).to_string())
     for metric, rows in items.groupby("metric"):
         for name in rows.columns.drop("conca"):
-            lead = ratio_interval((rows["conca"] - rows[name]).to_numpy(), rows["conca"].notna().to_numpy())
-            print(f"{metric}: over {name} by {lead[0]:+.3f} ({lead[1]:+.3f} to {lead[2]:+.3f}), n={lead[3]}")
-    unseen = [text[:500] for text, _ in zip(Corpus(corpus(), None, "utf-8"), range(100), strict=False)]
+            lead = (rows["conca"] - rows[name]).mean()
+            low, high = ttest_rel(rows["conca"], rows[name]).confidence_interval()
+            print(f"{metric}: over {name} by {lead:+.3f} ({low:+.3f} to {high:+.3f}), n={len(rows)}")
+    unseen = [text[:500] for text in islice(documents(), 100)]
     print(tml.evals.fidelity({"conca": conca}, model, unseen, progress=False).to_string())
     print(tml.synthetic_graph(progress=False).round(3).to_string())

@@ -10,14 +10,7 @@ from itertools import islice
 import torch
 
 import tokmix_lens as tml
-from benchmarks.common.real_data import corpus
-from tokmix_lens.activations.training_data import feed_of
-from tokmix_lens.conca.run import Run
-from tokmix_lens.data.corpus import Corpus
-
-
-def untrained(store, config, device):
-    return Run(config, feed_of(store), device).dictionary()
+from benchmarks.common.real_data import corpus, documents
 
 
 @torch.no_grad()
@@ -34,7 +27,7 @@ def top_token_kept(model, texts, conca):
 
 def unseen_texts(store, n):
     start = store.origin.data["n_texts"]
-    return list(islice(Corpus(corpus(), None, "utf-8"), start, start + n))
+    return list(islice(documents(), start, start + n))
 
 
 if __name__ == "__main__":
@@ -50,19 +43,10 @@ if __name__ == "__main__":
         max_length=256,
         progress=False,
     )
-    start, conca = (
-        time.perf_counter(),
-        tml.train_conca(store, tml.ConCAConfig(objective="surrogate", norm="layer"), progress=False),
-    )
+    start = time.perf_counter()
+    conca = tml.train_conca(store, tml.ConCAConfig(objective="surrogate", norm="layer"), progress=False)
     print(f"Trained in {time.perf_counter() - start:.0f} s; fvu {conca.history.fvu.iloc[-1]:.2g}")
-    for label, dictionary in (
-        ("trained", conca),
-        ("untrained", untrained(store, conca.config, model.device)),
-    ):
-        print(
-            label,
-            "keeps {:.2%} of {} top tokens".format(
-                *top_token_kept(model, unseen_texts(store, 100), dictionary)
-            ),
-            flush=True,
-        )
+    untrained = tml.controls(store, conca.config.width)["untrained"]
+    for label, dictionary in (("trained", conca), ("untrained", untrained)):
+        share, n = top_token_kept(model, unseen_texts(store, 100), dictionary)
+        print(f"{label} keeps {share:.2%} of {n} top tokens", flush=True)

@@ -17,7 +17,6 @@ from wordfreq import word_frequency
 import tokmix_lens as tml
 from benchmarks.common.real_data import read
 from tokmix_lens.stats.splits import subsample
-from tokmix_lens.studies import find_mixture
 
 MODELS = {"gpt2": "gpt2", "smol": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 TASKS = [
@@ -53,19 +52,21 @@ def share(probe, right):
     return np.mean([right(*row) for row in zip(top["token"], top["bytes"], top["label"], strict=True)])
 
 
-def measure(model, name, data, acts):
-    """find_mixture with its defaults, on activations that are captured once for all seeds."""
-    find_mixture.capture = lambda *_, **__: acts
+def held_out_sentiment():
+    """The rows of sentiment_short on which the solver's constants were not chosen."""
+    return read("sentiment_short")[TUNING_ROWS:].reset_index(drop=True)
+
+
+def measure(model, name, data, folder):
+    """find_mixture with its defaults. `folder` keeps the activations, which all seeds share."""
     right = {"sentiment_short": right_sign, "language": right_language}.get(name)
     for seed in SEEDS:
         found = tml.find_mixture(
-            model, data["text"], data["label"], groups=data.get("group"), seed=seed, progress=False
+            model, data["text"], data["label"], groups=data.get("group"), seed=seed, to=folder, progress=False
         )
-        rows, test, dense = (
-            acts[found.site_],
-            (found.split_ == "test").to_numpy(),
-            found.report_["accuracy"][1],
-        )
+        rows = tml.capture(model, data["text"], [found.site_], to=folder)[found.site_]
+        test = (found.split_ == "test").to_numpy()
+        dense = found.report_["accuracy"][1]
         for solver, options in SOLVERS.items() if right else list(SOLVERS.items())[:2]:
 
             def fit(k, chosen, options=options, head=found.head, rows=rows):
@@ -94,21 +95,12 @@ def measure(model, name, data, acts):
 
 if __name__ == "__main__":
     public = tml.sae_probes_tasks()
-    tasks = {"sentiment_short": read("sentiment_short"), "language": subsample(read("language"), 2000, 0)}
+    tasks = {"sentiment_short": held_out_sentiment(), "language": subsample(read("language"), 2000, 0)}
     tasks |= {name: subsample(public[name], 1200, 0) for name in TASKS}
     for short in sys.argv[2:] or MODELS:
         model, records = tml.load_model(MODELS[short], host="transformers"), []
         for name, data in tasks.items():
-            stores = tml.capture(
-                model,
-                data["text"],
-                range(model.config.num_hidden_layers),
-                to=Path(sys.argv[1]) / short / name,
-            )
-            start = TUNING_ROWS * (name == "sentiment_short")
-            records += measure(
-                model, name, data[start:].reset_index(drop=True), {s: a[start:] for s, a in stores.items()}
-            )
+            records += measure(model, name, data, Path(sys.argv[1]) / short / name)
         table = pd.DataFrame(records)
         print(short, table.groupby(["task", "solver"], sort=False).mean().round(3).to_string(), sep="\n")
         print(table.groupby("solver")["kept"].mean().round(4).to_string(), flush=True)

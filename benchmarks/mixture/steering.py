@@ -10,33 +10,23 @@ import torch
 
 import tokmix_lens as tml
 from benchmarks.common.judge import PROMPTS, positive
-from benchmarks.common.real_data import read
-from benchmarks.mixture.readability import MODELS, SEEDS, TUNING_ROWS
+from benchmarks.mixture.readability import MODELS, SEEDS, held_out_sentiment
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
-from tokmix_lens.studies import find_mixture
 
 
 def directions(model, folder):
     """What find_mixture gives for each seed, and both baselines at each site that it chooses."""
-    data = read("sentiment_short")
-    stores = tml.capture(
-        model, data["text"], range(model.config.num_hidden_layers), to=folder / "sentiment_short"
-    )
-    data, acts = (
-        data[TUNING_ROWS:].reset_index(drop=True),
-        {site: a[TUNING_ROWS:] for site, a in stores.items()},
-    )
-    find_mixture.capture, y, found = (
-        lambda *_, **__: acts,
-        torch.tensor(data["label"].to_numpy() == "positive").long(),
-        {},
-    )
+    data = held_out_sentiment()
+    store = folder / "sentiment_short"
+    y = torch.tensor(data["label"].to_numpy() == "positive").long()
+    found = {}
     for seed in SEEDS:
-        probe = tml.find_mixture(model, data["text"], data["label"], seed=seed, progress=False)
+        probe = tml.find_mixture(model, data["text"], data["label"], seed=seed, to=store, progress=False)
         found[f"ten tokens, seed {seed}"] = probe.direction("positive")
     for site in dict.fromkeys(direction.site for direction in list(found.values())):
-        origin = acts[site].origin
-        x = origin.as_seen(acts[site].tensor)
+        acts = tml.capture(model, data["text"], [site], to=store)[site]
+        origin = acts.origin
+        x = origin.as_seen(acts.tensor)
         fits = {"difference in means": difference_in_means(Labelled(x, y))}
         if site == found["ten tokens, seed 0"].site:
             fits["dense probe"] = dense_probe(Labelled(x[1600:], y[1600:]), Labelled(x[:1600], y[:1600]))

@@ -1,4 +1,4 @@
-"""What every_feature.py times. Each group yields its cases one at a time, and each is run before the next is made."""
+"""What every_feature.py times. A group yields its cases one by one, each run before the next is made."""
 
 import json
 import subprocess
@@ -15,12 +15,11 @@ import torch
 
 import tokmix_lens as tml
 from benchmarks.common.judge import PROMPTS
-from benchmarks.common.real_data import corpus, read
+from benchmarks.common.real_data import corpus, documents, read
 from benchmarks.conca import step as conca_step
 from benchmarks.mixture.paper_recipe import fit_for_586_steps
 from benchmarks.speed import peers
 from tokmix_lens.core.kernels import product
-from tokmix_lens.data.corpus import Corpus
 
 HOSTS = ("transformer_lens", "nnsight", "transformers")
 QUIET = {"progress": False}
@@ -54,8 +53,8 @@ def on_each_host(function, *args, **options):
     return {host: partial(function, gpt2(host), *args, **options) for host in HOSTS}
 
 
-def documents(n):
-    return list(islice(Corpus(corpus(), None, "utf-8"), n))
+def first_documents(n):
+    return list(islice(documents(), n))
 
 
 def same_rows(ours, theirs):
@@ -86,7 +85,14 @@ def capturing():
     a, b = torch.randn(2048, 768), torch.randn(768, 3072)
     for n in (1000, 10000):
         ours = on_each_host(
-            tml.capture, documents(100), 7, pool="tokens", pack="split", max_length=128, max_tokens=n, **QUIET
+            tml.capture,
+            first_documents(100),
+            7,
+            pool="tokens",
+            pack="split",
+            max_length=128,
+            max_tokens=n,
+            **QUIET,
         )
         scale = n * 8 * 12 * 768**2 / (len(a) * b.numel())
         yield Case(
@@ -240,7 +246,9 @@ def dictionaries():
         yield Case(
             "`compare`, with 5 controls",
             f"{n:,} tokens",
-            partial(tml.compare, {"conca": kept[0]}, model, documents(3000)[-200:], max_tokens=n, **QUIET),
+            partial(
+                tml.compare, {"conca": kept[0]}, model, first_documents(3000)[-200:], max_tokens=n, **QUIET
+            ),
         )
     yield Case(
         "`save_browser`",
@@ -285,7 +293,7 @@ def commands():
     )
     for n in (100, 1000):
         read("truthfulness")[:n].to_csv(FOLDER / f"{n}.csv", index=False)
-    (FOLDER / "unseen.jsonl").write_text("\n".join(map(json.dumps, documents(3000)[-200:])))
+    (FOLDER / "unseen.jsonl").write_text("\n".join(map(json.dumps, first_documents(3000)[-200:])))
     for words, size in (
         ("--help", ""),
         ("demo", ""),
