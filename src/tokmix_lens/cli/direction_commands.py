@@ -19,7 +19,7 @@ def demo(model: shared.Model = "gpt2", as_json: shared.Json = False) -> None:
     """Fit a ten-token sentiment direction, and steer with it."""
     import tokmix_lens as tml
     from tokmix_lens.cli.printing import load, show_probe, show_steering
-    from tokmix_lens.cli.probe_results import results_of
+    from tokmix_lens.cli.out_files import results_of
 
     with shared.output(as_json) as result:
         data, loaded = tml.sentiment_examples(), load(model)
@@ -74,7 +74,7 @@ def probe(
     lists: dict[str, Any] = {"pairs": pairs and pairs.split(","), "columns": columns and columns.split(",")}
     data = read_labelled(file, text=text, label=label, group=group, sheet=sheet, encoding=encoding, **lists)
 
-    from tokmix_lens.cli.probe_results import run_probe
+    from tokmix_lens.cli.out_files import run_probe
 
     options = {"k": k, "sites": [shared.site_of(name) for name in site or ()] or None, "pool": pool}
     options |= {"max_length": max_length, "chat": chat, "seed": seed}
