@@ -7,6 +7,7 @@ import lens_saes
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.cli import main
+from tokmix_lens.core.messages import argument
 
 
 def run(capsys, *args):
@@ -61,6 +62,45 @@ def test_errors_are_one_line_that_names_the_option(capsys, tmp_path):
         status, out, error = run(capsys, "probe", tmp_path / name)
         assert (status, out, error.count("\n")) == (1, "", 1)
         assert message in error
+
+
+def test_an_error_leaves_the_users_own_words_alone(capsys, tmp_path):
+    path = tmp_path / "text=a max_length=3 overwrite=True.csv"
+    path.write_text("label=,model=\nfine,5\n")
+    error = run(capsys, "probe", path)[2]
+    assert path.name in error
+    assert "'label=', 'model='" in error
+
+
+def test_only_the_running_commands_options_are_spelt_as_options(capsys, monkeypatch):
+    def refuse(*_, **__):
+        raise ValueError(f"{argument('max_length', 3)} {argument('chat', True)} {argument('pack', 'cut')}")
+
+    monkeypatch.setattr(tml, "read_labelled", refuse)
+    assert run(capsys, "probe", "a.csv")[2] == "error: --max-length=3 --chat pack='cut'\n"
+    assert argument("max_length", 3) == "max_length=3"
+
+
+def test_help_imports_neither_torch_nor_pandas(tmp_path):
+    code = """
+        import contextlib, sys
+        from tokmix_lens.cli import main
+from tokmix_lens.core.messages import argument
+        with contextlib.suppress(SystemExit):
+            main(["probe", "--help"])
+        assert not {"torch", "pandas"} & sys.modules.keys()
+    """
+    done = tiny.run_script(tmp_path, code)
+    assert (done.returncode, "--json" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_training_that_was_stopped_says_so_in_its_json_and_its_status(capsys, tmp_path, monkeypatch):
+    conca = tiny.conca()
+    conca.finished = False
+    monkeypatch.setattr(tml, "load", lambda _: tiny.token_rows())
+    monkeypatch.setattr(tml, "train_conca", lambda *_, **__: conca)
+    status, out, error = run(capsys, "train", "store", "--out", tmp_path, "--json")
+    assert (status, json.loads(out)["finished"], error.startswith("Stopped")) == (130, False, True)
 
 
 def test_capture_and_train_give_what_the_library_does(capsys, tmp_path, plain):

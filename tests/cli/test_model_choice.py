@@ -9,7 +9,7 @@ import pytest
 import lens_saes
 import tiny
 import tokmix_lens as tml
-from tokmix_lens.cli import main, printing
+from tokmix_lens.cli import main
 from tokmix_lens.core import locks
 
 PRIVATE = "alices-home"
@@ -30,7 +30,7 @@ def requested(monkeypatch):
         names.append(name)
         raise ValueError("Stopped here.")
 
-    monkeypatch.setattr(printing, "load_model", refuse)
+    monkeypatch.setattr(tml, "load_model", refuse)
     return names
 
 

@@ -1,196 +1,211 @@
 """`tokmix-lens demo`, `probe`, `steer` and `export`."""
 
-import tempfile
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option
 
+import tokmix_lens as tml
 from tokmix_lens.cli import options as shared
+from tokmix_lens.cli.model_choice import load, model_for
+from tokmix_lens.cli.printing import show_probe, show_steering
+from tokmix_lens.core.model_names import shareable_name
 
 _DEMO_PROMPTS = ("I thought the film was", "The food at the new restaurant is", "My week so far has been")
-_Chat = Annotated[bool, typer.Option("--chat", help="Put texts in the model's chat template.")]
-_Source = Annotated[str, typer.Argument(help="A saved direction or dictionary, a .gguf file, or a Hub id.")]
-_Code = Annotated[list[int] | None, typer.Option(help="Of a dictionary, the code to use; repeatable.")]
-_Kl = Annotated[float | None, typer.Option(help="In place of --alpha, a KL budget in nats.")]
+_PROBE_PROMPTS = ("I think that",)
+_CLASSES_STEERED = 5
+_USUAL_ALPHA = {"norm": 4, "vector": 1}
+_Chat = Annotated[bool, Option("--chat", help="Put texts in the model's chat template.")]
+_Source = Annotated[str, Argument(help="A saved direction or dictionary, a .gguf file, or a Hub id.")]
+_Code = Annotated[list[int] | None, Option(help="Of a dictionary, the code to use; repeatable.")]
+_Kl = Annotated[float | None, Option(help="In place of --alpha, a KL budget in nats.")]
 
 
-def demo(model: shared.Model = "gpt2", as_json: shared.Json = False) -> None:
+def demo(model: shared.Model = "gpt2", as_json: shared.Json = False) -> dict[str, Any]:
     """Fit a ten-token sentiment direction, and steer with it."""
-    import tokmix_lens as tml
-    from tokmix_lens.cli.printing import load, show_probe, show_steering
-    from tokmix_lens.cli.out_files import results_of
-
-    with shared.output(as_json) as result:
-        data, loaded = tml.sentiment_examples(), load(model)
-        print(f"Sentiment in {model}, from {len(data)} model-labelled sentences")
-        fitted = tml.find_mixture(loaded, data["text"], data["label"], k=10, groups=data["group"])
-        show_probe(fitted)
-        view = show_steering(loaded, fitted.direction("positive"), _DEMO_PROMPTS)
-        result |= results_of(fitted, model) | {"steering": {"positive": view.table}}
+    data, loaded = tml.sentiment_examples(), load(model)
+    print(f"Sentiment in {model}, from {len(data)} model-labelled sentences")
+    fitted = tml.find_mixture(loaded, data["text"], data["label"], k=10, groups=data["group"])
+    show_probe(fitted)
+    view = show_steering(loaded, [fitted.direction("positive")], _DEMO_PROMPTS)
+    return _results_of(fitted, model) | {"steering": {"positive": view.table}}
 
 
 def probe(
     file: Annotated[
-        Path, typer.Argument(help="Labelled texts: CSV, TSV, JSONL, JSON, Parquet, Excel, or a folder.")
+        Path, Argument(help="Labelled texts: CSV, TSV, JSONL, JSON, Parquet, Excel, or a folder.")
     ],
     model: shared.Model = "gpt2",
     out: Annotated[
-        Path | None, typer.Option(help="Where to save.", show_default="FILE's name + -directions")
+        Path | None, Option(help="Where to save.", show_default="FILE's name + -directions")
     ] = None,
-    k: Annotated[int, typer.Option("--k", "-k", min=1, help="The most tokens to use.")] = 10,
-    site: Annotated[
-        list[str] | None, typer.Option(help="A site to try; repeatable.", show_default="every block")
-    ] = None,
-    text: Annotated[str | None, typer.Option(help="The text column.")] = None,
-    label: Annotated[str | None, typer.Option(help="The label column.")] = None,
-    group: Annotated[str | None, typer.Option(help="A column whose equal values stay in one split.")] = None,
-    pairs: Annotated[
-        str | None, typer.Option(metavar="A,B", help="Two columns of contrasting texts.")
-    ] = None,
+    k: Annotated[int, Option("--k", "-k", min=1, help="The most tokens to use.")] = 10,
+    site: shared.Sites = None,
+    text: Annotated[str | None, Option(help="The text column.")] = None,
+    label: Annotated[str | None, Option(help="The label column.")] = None,
+    group: Annotated[str | None, Option(help="A column whose equal values stay in one split.")] = None,
+    pairs: Annotated[str | None, Option(metavar="A,B", help="Two columns of contrasting texts.")] = None,
     columns: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="Every column's name, if there is no header.")
+        str | None, Option(metavar="A,B,...", help="Every column's name, if there is no header.")
     ] = None,
-    sheet: Annotated[str | None, typer.Option(help="Which sheet of a workbook.")] = None,
+    sheet: Annotated[str | None, Option(help="Which sheet of a workbook.")] = None,
     encoding: shared.Encoding = "utf-8-sig",
-    pool: Annotated[str, typer.Option(help="Read the 'last' token or the 'mean' of all.")] = "last",
+    pool: Annotated[str, Option(help="Read the 'last' token or the 'mean' of all.")] = "last",
     chat: _Chat = False,
     max_length: Annotated[
         int | None,
-        typer.Option(
-            min=1, help="The most tokens read at once. With --pool last, a longer text keeps its end."
-        ),
+        Option(min=1, help="The most tokens read at once. With --pool last, a longer text keeps its end."),
     ] = None,
-    prompt: Annotated[list[str] | None, typer.Option(help="A prompt to continue; repeatable.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="A prompt to continue; repeatable.")] = None,
     dtype: shared.Dtype = "float32",
     device: shared.Device = None,
-    seed: Annotated[int, typer.Option(min=0, help="Fixes the split and the sampling.")] = 0,
+    seed: Annotated[int, Option(min=0, help="Fixes the split and the sampling.")] = 0,
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Fit a direction for each class in your file, steer with them, and save them with a report."""
-    from tokmix_lens.data.labelled import read_labelled
-
     lists: dict[str, Any] = {"pairs": pairs and pairs.split(","), "columns": columns and columns.split(",")}
-    data = read_labelled(file, text=text, label=label, group=group, sheet=sheet, encoding=encoding, **lists)
+    data = tml.read_labelled(
+        file, text=text, label=label, group=group, sheet=sheet, encoding=encoding, **lists
+    )
 
-    from tokmix_lens.cli.out_files import run_probe
+    from tokmix_lens.cli import out_files
 
-    options = {"k": k, "sites": [shared.site_of(name) for name in site or ()] or None, "pool": pool}
-    options |= {"max_length": max_length, "chat": chat, "seed": seed}
-    folder = out or Path(f"{file.resolve().stem}-directions")
-    with shared.output(as_json) as result, shared.holding(folder):
-        shared.check_empty(folder, overwrite)
-        result |= run_probe(data, (model, dtype, device), folder, prompt, True, options)
+    out = out or Path(f"{file.resolve().stem}-directions")
+    folders = out_files.folder_names(sorted(data["label"].unique()))
+    sites = [shared.site_of(name) for name in site] if site else None
+    with out_files.holding(out):
+        earlier = out_files.check_probe_folder(out, folders, overwrite)
+        loaded = load(model, dtype, device)
+        fitted = _fit(loaded, data, k=k, sites=sites, pool=pool, max_length=max_length, chat=chat, seed=seed)
+        print(f"{len(folders)} classes in {model}, from {len(data)} texts")
+        show_probe(fitted)
+        results = _results_of(fitted, model) | {"directions": folders}
+        saved = out_files.save_probe(fitted, results, out, earlier)
+        views = _steer_each_class(loaded, fitted, prompt or _PROBE_PROMPTS, chat=chat, seed=seed)
+        sections = {"The probe": fitted} | {f"Toward {name}": view for name, view in views.items()}
+        page = tml.save_report(sections, out / out_files.REPORT, title="A token mixture")
+    print("\nSaved; open a direction with tokmix_lens.load(path, model=model), or with tokmix-lens steer:")
+    print(*(f"  {path}" for path in (*saved, page, out / out_files.RESULTS)), sep="\n")
+    return results | {"report": page, "steering": {name: view.table for name, view in views.items()}}
+
+
+def _fit(model: Any, data: Any, **options: Any) -> "tml.TokenMixtureProbe":
+    """`find_mixture`, whose warning about chance is printed ahead of the results."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Not shown to beat chance")
+        fitted = tml.find_mixture(model, data["text"], data["label"], groups=data.get("group"), **options)
+    if notice := fitted.chance_notice():
+        print(notice, end="\n\n")
+    return fitted
+
+
+def _steer_each_class(model: Any, fitted: Any, prompts: Any, **options: Any) -> dict[str, Any]:
+    # With two classes, each direction is the other one reversed.
+    steered = fitted.classes_[1:] if len(fitted.classes_) == 2 else fitted.classes_[:_CLASSES_STEERED]
+    return {label: show_steering(model, [fitted.direction(label)], prompts, **options) for label in steered}
+
+
+def _results_of(fitted: "tml.TokenMixtureProbe", model: str) -> dict[str, Any]:
+    """What `results.json` holds."""
+    return {
+        "beats_chance": fitted.beats_chance_,
+        "model": shareable_name(model),
+        "site": fitted.site_,
+        "n_joined": fitted.n_joined_,
+        "tokens": fitted.tokens_.drop(columns="bytes"),
+        "test": fitted.report_,
+        "validation": fitted.sites_,
+    }
 
 
 def steer(
     source: _Source,
-    prompt: Annotated[list[str], typer.Option(help="A prompt to continue; repeatable.")],
+    prompt: Annotated[list[str], Option(help="A prompt to continue; repeatable.")],
     model: shared.OwnModel = None,
     alpha: Annotated[
-        list[float] | None, typer.Option(help="A strength; repeatable.", show_default="-4, 0 and 4")
+        list[float] | None, Option(help="A strength; repeatable.", show_default="-4, 0 and 4")
     ] = None,
     kl: _Kl = None,
     code: _Code = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to add.")] = 20,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.7,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 20,
+    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.7,
     chat: _Chat = False,
     dtype: shared.Dtype = "float32",
     device: shared.Device = None,
-    seed: Annotated[int, typer.Option(min=0, help="Fixes the sampling.")] = 0,
+    seed: Annotated[int, Option(min=0, help="Fixes the sampling.")] = 0,
     as_json: shared.Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Continue prompts at several strengths.
 
     For a .gguf file, --alpha multiplies its vectors, as in llama.cpp.
     """
-    import tokmix_lens as tml
-    from tokmix_lens.cli.model_choice import model_for
-    from tokmix_lens.cli.printing import load, show_steering
-
-    with shared.output(as_json) as result:
-        found, directions = _directions(source, code, alpha, kl)
-        name, is_gguf = model_for(model, {source: found}), source.lower().endswith(".gguf")
-        loaded, units = load(name, dtype, device), "vector" if is_gguf and kl is None else "norm"
-        alphas = alpha or ((-1, 0, 1) if is_gguf else (-4, 0, 4))
-        if kl is not None:
-            alphas = [sign and tml.calibrate(loaded, directions, kl, sign=sign) for sign in (-1, 0, 1)]
-        options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "chat": chat, "seed": seed}
-        view = show_steering(loaded, directions, prompt, alphas, units=units, **options)
-        result |= {"model": name, "sites": [each.site for each in directions], "steering": view.table}
+    found, directions = _directions(source, code, alpha, kl)
+    model = model_for(model, {source: found})
+    loaded = load(model, dtype, device)
+    units = _units(source, kl)
+    alphas = alpha or [sign * _USUAL_ALPHA[units] for sign in (-1, 0, 1)]
+    if kl is not None:
+        alphas = [sign and tml.calibrate(loaded, directions, kl, sign=sign) for sign in (-1, 0, 1)]
+    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "chat": chat, "seed": seed}
+    view = show_steering(loaded, directions, prompt, alphas=alphas, units=units, **options)
+    return {"model": model, "sites": [each.site for each in directions], "steering": view.table}
 
 
 def export(
     source: _Source,
     out: Annotated[
         Path,
-        typer.Option(help="A .gguf file for llama.cpp or, for a whole dictionary, a folder for SAE-Lens."),
+        Option(help="A .gguf file for llama.cpp or, for a whole dictionary, a folder for SAE-Lens."),
     ],
     alpha: Annotated[
         float | None,
-        typer.Option(
-            help="The strength to build in.", show_default="4, or for a .gguf source 1 times its own"
-        ),
+        Option(help="The strength to build in.", show_default="4, or for a .gguf source 1 times its own"),
     ] = None,
     kl: _Kl = None,
     code: _Code = None,
     model: shared.OwnModel = None,
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Write a direction as a GGUF control vector, or a dictionary as a SAE-Lens folder."""
-    if out.exists() and not overwrite and (out.is_file() or any(out.iterdir())):
-        raise FileExistsError(f"{out} exists. Choose another --out, or pass --overwrite.")
+    from tokmix_lens.cli.out_files import save_sae
+    from tokmix_lens.core.saving import check_free
 
-    import tokmix_lens as tml
-    from tokmix_lens.cli.model_choice import model_for
-    from tokmix_lens.cli.printing import load
-
-    with shared.output(as_json) as result:
-        if out.suffix.lower() != ".gguf":
-            if not isinstance(dictionary := tml.load(source), tml.Dictionary) or code or alpha or kl:
-                raise ValueError(
-                    "A direction or a code is exported as a control vector, so --out must end in .gguf, but "
-                    f"is {out}."
-                )
-            _export_folder(tml.to_sae_lens(dictionary), out, overwrite)  # type: ignore[arg-type]
-            print(f"Saved {out}. Import tokmix_lens.saes, then open it with sae_lens.SAE.load_from_disk.")
-        else:
-            found, directions = _directions(source, code, alpha, kl)
-            loaded = load(model_for(model, {source: found})) if model or kl is not None else None
-            strength = (
-                tml.calibrate(loaded, directions, kl) if kl is not None else 4.0 if alpha is None else alpha
+    check_free(out, overwrite)
+    if out.suffix.lower() != ".gguf":
+        dictionary = tml.load(source)
+        if not isinstance(dictionary, tml.Dictionary) or code or alpha or kl:
+            raise ValueError(
+                "A direction or a code is exported as a control vector, so --out must end in .gguf, but "
+                f"is {out}."
             )
-            units = "vector" if source.lower().endswith(".gguf") and kl is None else "norm"
-            strength = 1.0 if units == "vector" and alpha is None else strength
-            tml.to_gguf(directions, out, strength, units=units, model=loaded, overwrite=overwrite)
-            print(
-                f"Saved {out}, with alpha={strength:.3g} built in. Use it as: llama-server -m MODEL.gguf "
-                f"--control-vector {out}"
-            )
-            result |= {"alpha": strength, "sites": [each.site for each in directions]}
-        result["path"] = out
+        save_sae(tml.to_sae_lens(dictionary), out, overwrite)  # type: ignore[arg-type]
+        print(f"Saved {out}. Import tokmix_lens.saes, then open it with sae_lens.SAE.load_from_disk.")
+        return {"path": out}
+    found, directions = _directions(source, code, alpha, kl)
+    loaded = load(model_for(model, {source: found})) if model or kl is not None else None
+    units = _units(source, kl)
+    if kl is not None:
+        alpha = tml.calibrate(loaded, directions, kl)
+    elif alpha is None:
+        alpha = float(_USUAL_ALPHA[units])
+    tml.to_gguf(directions, out, alpha, units=units, model=loaded, overwrite=overwrite)
+    print(
+        f"Saved {out}, with alpha={alpha:.3g} built in. Use it as: llama-server -m MODEL.gguf "
+        f"--control-vector {out}"
+    )
+    return {"alpha": alpha, "sites": [each.site for each in directions], "path": out}
 
 
-def _export_folder(sae: Any, out: Path, overwrite: bool) -> None:
-    """SAE-Lens writes in place, so its files are made elsewhere and then swapped in whole."""
-    from tokmix_lens.core import saving
-
-    with shared.holding(out):
-        shared.check_empty(out, overwrite)
-        if (out / saving.MANIFEST).exists():
-            raise FileExistsError(f"{out} holds a saved object of ours. Choose another --out.")
-        with tempfile.TemporaryDirectory(prefix=".tokmix-", dir=out) as drafts:
-            sae.save_model(drafts)
-            for draft in list(Path(drafts).iterdir()):
-                draft.replace(out / draft.name)
+def _units(source: str, kl: float | None) -> str:
+    """What a strength counts. `--alpha` multiplies a `.gguf` file's own vectors."""
+    return "vector" if source.lower().endswith(".gguf") and kl is None else "norm"
 
 
 def _directions(source: str, codes: list[int] | None, alpha: Any, kl: float | None) -> tuple[Any, list[Any]]:
     """The saved object, or the first of several, and the directions to use."""
-    import tokmix_lens as tml
-
     if alpha is not None and kl is not None:
         raise ValueError("--alpha and --kl are two ways to set the strength. Pass one of them.")
     found = tml.load(source)

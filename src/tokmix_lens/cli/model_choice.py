@@ -1,11 +1,40 @@
-"""Decide which model a command loads for a saved object."""
+"""Decide which model a command runs, and load it."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+import tokmix_lens as tml
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.model_names import is_hub_id
+
+
+def load(name: str, dtype: str = "float32", device: str | None = None) -> Any:
+    """Load a model, saying so on stderr."""
+    import torch
+
+    from tokmix_lens.core.checks import check_choice
+
+    check_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
+    print(f"Loading {name} ...", file=sys.stderr)
+    check_device(device)
+    try:
+        return tml.load_model(name, host="transformers", dtype=getattr(torch, dtype), device=device)
+    except OSError as error:
+        raise OSError(
+            f"Can't load the model {name!r}: name its id or its folder with --model. {error}"
+        ) from error
+
+
+def check_device(device: str | None) -> None:
+    """Refuse a `--device` that is not there."""
+    import torch
+
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {device} can't be used here ({error}). Try --device cpu.") from error
 
 
 def model_for(given: str | None, objects: Mapping[str, Any]) -> str:

@@ -3,24 +3,28 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
+import tokmix_lens as tml
 from tokmix_lens.cli import options as shared
+from tokmix_lens.cli.command import STOPPED
+from tokmix_lens.cli.inputs import corpus_of
+from tokmix_lens.cli.model_choice import check_device, load
+
+_HISTORY_ROWS = 11
 
 
 def capture(
-    corpus: Annotated[str, typer.Argument(help="A .txt or .jsonl file with a document on each line.")],
-    out: Annotated[Path, typer.Option(help="The store's folder. A capture that was stopped there goes on.")],
+    corpus: Annotated[str, Argument(help="A .txt or .jsonl file with a document on each line.")],
+    out: Annotated[Path, Option(help="The store's folder. A capture that was stopped there goes on.")],
     model: shared.Model = "gpt2",
-    site: Annotated[
-        list[str] | None, typer.Option(help="Where to read; repeatable.", show_default="final")
-    ] = None,
+    site: Annotated[list[str] | None, Option(help="Where to read; repeatable.", show_default="final")] = None,
     pool: Annotated[
-        str, typer.Option(help="Keep all 'tokens', the 'last' of each text, or their 'mean'.")
+        str, Option(help="Keep all 'tokens', the 'last' of each text, or their 'mean'.")
     ] = "tokens",
     pack: Annotated[
         str | None,
-        typer.Option(
+        Option(
             help="'split' long texts, 'join' short ones too, keep their 'end', or 'cut' it off.",
             show_default="end for --pool last, else split",
         ),
@@ -34,12 +38,10 @@ def capture(
     device: shared.Device = None,
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Write a corpus's activations to disk."""
-    source = shared.corpus_of(corpus, hub, text, encoding)
+    source = corpus_of(corpus, hub, text, encoding)
 
-    import tokmix_lens as tml
-    from tokmix_lens.cli.printing import load
     from tokmix_lens.core import torchrun
 
     sites = [shared.site_of(name) for name in site or ["final"]]
@@ -56,24 +58,24 @@ def capture(
         encoding=encoding,
         overwrite=overwrite,
     )
+    if not torchrun.join().leads:
+        return {}
     written: Any = stores.values() if isinstance(stores, dict) else [stores]
-    with shared.output(as_json) as result:
-        for store in written if torchrun.join().leads else ():
-            print(f"{len(store):,} rows of width {store.shape[1]} from site {store.site}: {store.path}")
-            facts = {"site": store.site, "rows": len(store), "d_model": store.shape[1], "path": store.path}
-            result.setdefault("stores", []).append(facts)
+    facts = []
+    for store in written:
+        print(f"{len(store):,} rows of width {store.shape[1]} from site {store.site}: {store.path}")
+        facts.append({"site": store.site, "rows": len(store), "d_model": store.shape[1], "path": store.path})
+    return {"stores": facts}
 
 
 def _setting(text: str) -> Any:
-    return typer.Option(help=text, show_default=False, rich_help_panel="Settings")
+    return Option(help=text, show_default=False, rich_help_panel="Settings")
 
 
 def train(
-    source: Annotated[
-        str, typer.Argument(help="A store's folder; or, with --model, a corpus to train on live.")
-    ],
-    out: Annotated[Path, typer.Option(help="The dictionary's folder. A run that was stopped there goes on.")],
-    paper: Annotated[bool, typer.Option("--paper", help="Start from the paper's settings.")] = False,
+    source: Annotated[str, Argument(help="A store's folder; or, with --model, a corpus to train on live.")],
+    out: Annotated[Path, Option(help="The dictionary's folder. A run that was stopped there goes on.")],
+    paper: Annotated[bool, Option("--paper", help="Start from the paper's settings.")] = False,
     width: Annotated[int | None, _setting("The number of codes (4096).")] = None,
     objective: Annotated[
         str | None, _setting("posterior, ours and the default, or surrogate, the paper's.")
@@ -91,17 +93,15 @@ def train(
     seed: Annotated[int | None, _setting("Fixes the first weights and the order of rows (0).")] = None,
     setting: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             "--set",
             metavar="NAME=VALUE",
             help="Any other field of ConCAConfig, such as penalty_rows=None.",
             rich_help_panel="Settings",
         ),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="The model to run on a corpus.")] = None,
-    site: Annotated[
-        str | None, typer.Option(help="With --model, where to read.", show_default="final")
-    ] = None,
+    model: Annotated[str | None, Option(help="The model to run on a corpus.")] = None,
+    site: Annotated[str | None, Option(help="With --model, where to read.", show_default="final")] = None,
     max_tokens: shared.MaxTokens = None,
     max_length: shared.MaxLength = None,
     text: shared.Field = None,
@@ -111,10 +111,8 @@ def train(
     device: shared.Device = None,
     overwrite: shared.Overwrite = False,
     as_json: shared.Json = False,
-) -> None:
+) -> dict[str, Any]:
     """Train a ConCA dictionary."""
-    import tokmix_lens as tml
-    from tokmix_lens.cli.printing import check_device, load
     from tokmix_lens.core import torchrun
 
     check_device(device)
@@ -125,11 +123,12 @@ def train(
         "surrogate": surrogate,
         "alpha": alpha,
         "steps": steps,
+        "batch_size": batch_size,
+        "lr": lr,
+        "seed": seed,
     }
-    named |= {"batch_size": batch_size, "lr": lr, "seed": seed}
-    given = {name: value for name, value in named.items() if value is not None} | shared.parsed_settings(
-        setting or [], tml.ConCAConfig
-    )
+    given = {name: value for name, value in named.items() if value is not None}
+    given |= shared.parsed_settings(setting or [], tml.ConCAConfig)
     config = tml.ConCAConfig.paper(**given) if paper else tml.ConCAConfig(**given)
     reading: dict[str, Any] = {"max_tokens": max_tokens, "max_length": max_length, "text": text}
     if model is not None and Path(source).is_dir() and not hub:
@@ -137,7 +136,7 @@ def train(
             f"{source} is a folder, and --model is for a corpus. To train on a store, drop --model."
         )
     if model is not None:
-        corpus, at = shared.corpus_of(source, hub, text, encoding), shared.site_of(site or "final")
+        corpus, at = corpus_of(source, hub, text, encoding), shared.site_of(site or "final")
         data = tml.stream(load(model, dtype, device), corpus, at, encoding=encoding, **reading)
     elif Path(source).is_file() or site or hub or any(reading.values()):
         raise ValueError(
@@ -147,14 +146,11 @@ def train(
     elif not isinstance(data := tml.load(source), tml.Activations):
         raise ValueError(f"{source} holds a {type(data).__name__}. Pass the folder that capture wrote.")
     conca = tml.train_conca(data, config, to=out, overwrite=overwrite, device=device)
-    if torchrun.join().leads:
-        with shared.output(as_json) as result:
-            history = conca.history.iloc[
-                sorted({*range(0, len(conca.history), 1 + len(conca.history) // 11), len(conca.history) - 1})
-            ]
-            print("On held-out rows (mse is a row's squared error; fvu, its share of the variance):")
-            print(history.to_string(index=False, float_format="{:.4g}".format))
-            print(f"\n{conca}\nSaved; open it with tokmix_lens.load({str(out)!r}, model=model).")
-            result |= {"path": out, "finished": conca.finished, "history": conca.history}
-    if not conca.finished:
-        raise typer.Exit(130)
+    if not torchrun.join().leads:
+        raise Exit(0 if conca.finished else STOPPED)
+    n = len(conca.history)
+    history = conca.history.iloc[sorted({*range(0, n, 1 + n // _HISTORY_ROWS), n - 1})]
+    print("On held-out rows (mse is a row's squared error; fvu, its share of the variance):")
+    print(history.to_string(index=False, float_format="{:.4g}".format))
+    print(f"\n{conca}\nSaved; open it with tokmix_lens.load({str(out)!r}, model=model).")
+    return {"path": out, "finished": conca.finished, "history": conca.history}
