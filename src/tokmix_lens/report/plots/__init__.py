@@ -3,41 +3,6 @@
 Bars are 95% intervals. A table with several tasks or solvers gets a panel for each.
 """
 
-from tokmix_lens.report.plots.dictionary_plots import (
-    ablation,
-    comparison,
-    diversity,
-    sufficiency,
-    training,
-    tsne,
-)
-from tokmix_lens.report.plots.intervention_plots import patching, steering
-from tokmix_lens.report.plots.mixture_plots import (
-    accuracy_by_k,
-    accuracy_by_layer,
-    alignment,
-    brain,
-    knock_out,
-    overlap,
-    stability,
-    tokens,
-)
+import lazy_loader
 
-__all__ = [
-    "ablation",
-    "accuracy_by_k",
-    "accuracy_by_layer",
-    "alignment",
-    "brain",
-    "comparison",
-    "diversity",
-    "knock_out",
-    "overlap",
-    "patching",
-    "stability",
-    "steering",
-    "sufficiency",
-    "tokens",
-    "training",
-    "tsne",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

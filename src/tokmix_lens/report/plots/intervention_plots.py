@@ -1,39 +1,28 @@
 """Plots of steering and patching."""
 
+from typing import Any
+
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 
-from tokmix_lens.report.plots.shared_layout import bars, draw, finished, prepared
+from tokmix_lens.report.plots.shared_layout import CATEGORIES, draw, finished, prepared
 
 _OWN_COLUMNS = ["site", "position", "token", "where", "n"]
 
 
 def steering(table: pd.DataFrame, x: str = "kl") -> Figure:
     """The judged effect against its cost in `"kl"`, or against `"alpha"`, from `evaluate_steering`."""
-    rows = prepared(table, ["method", "sign", x, "effect"], "evaluate_steering")
+    rows = prepared(table, ["method", "sign", x, "effect", "alpha", "wrong_way"], "evaluate_steering")
     rows = rows[rows["sign"] != 0].dropna(subset=x)
-    start = (
-        rows[rows["method"] != "prompt"]
-        .drop_duplicates(["method", "sign"])
-        .assign(effect=0.0, low=0.0, high=0.0, **{x: 0.0})
-    )
+    lines = rows[rows["method"] != "prompt"].drop_duplicates(["method", "sign"])
+    start = lines.assign(effect=0.0, low=0.0, high=0.0, **{x: 0.0})
     rows = pd.concat([start, rows.sort_values(x, key=abs)], ignore_index=True)
     rows["push"] = rows["sign"].map({1: "toward", -1: "away"})
     labels = {"kl": "KL on neutral text (nats)", "effect": "change in the judge's score"}
-    figure = draw(
-        "line",
-        rows,
-        x=x,
-        y="effect",
-        color="method",
-        line_dash="push",
-        markers=True,
-        labels=labels,
-        hover_data=["alpha", "wrong_way"],
-        **bars(rows, "y", "effect"),
-    )
+    options: dict[str, Any] = {"labels": labels, "hover_data": ["alpha", "wrong_way"]}
+    figure = draw("line", rows, x, "effect", "method", bars="y", line_dash="push", markers=True, **options)
     return finished(figure, "Steering toward the concept and away from it", 360)
 
 
@@ -61,9 +50,9 @@ def patching(table: pd.DataFrame) -> Figure:
         figure.add_trace(heat, place, 1)
     reach = max(abs(rows["recovered"]).max(), 1e-9)
     figure.update_coloraxes(cmin=-reach, cmax=reach, colorscale="RdBu", colorbar={"tickformat": ".0%"})
-    figure = finished(figure, "Share of the logit difference recovered", 120 + 22 * rows["site"].nunique())
-    figure.update_xaxes(type="category").update_xaxes(title="position and clean token", row=len(results))
-    return figure.update_yaxes(type="category", title="site")
+    figure.update_xaxes(title="position and clean token", row=len(results)).update_yaxes(title="site")
+    height = 120 + 22 * rows["site"].nunique()
+    return finished(figure, "Share of the logit difference recovered", height, x=CATEGORIES, y=CATEGORIES)
 
 
 def _result_names(rows: pd.DataFrame) -> pd.Series:

@@ -1,0 +1,16 @@
+from .dictionary_plots import ablation as ablation
+from .dictionary_plots import comparison as comparison
+from .dictionary_plots import diversity as diversity
+from .dictionary_plots import sufficiency as sufficiency
+from .dictionary_plots import training as training
+from .dictionary_plots import tsne as tsne
+from .intervention_plots import patching as patching
+from .intervention_plots import steering as steering
+from .mixture_plots import accuracy_by_k as accuracy_by_k
+from .mixture_plots import accuracy_by_layer as accuracy_by_layer
+from .mixture_plots import alignment as alignment
+from .mixture_plots import brain as brain
+from .mixture_plots import knock_out as knock_out
+from .mixture_plots import overlap as overlap
+from .mixture_plots import stability as stability
+from .mixture_plots import tokens as tokens
