@@ -1,11 +1,17 @@
+import contextlib
 import functools
+from typing import get_args
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import studied
+import tiny
 import tokmix_lens as tml
+from tokmix_lens.core.table_kinds import Kind, of_kind
+from tokmix_lens.report import pages
+from tokmix_lens.report.plots.shared_layout import WrongTableError
 
 
 def drawn(figure, axis):
@@ -53,6 +59,37 @@ def test_a_plot_shows_its_tables_figures_also_after_saving(plot, table, axis, co
     pd.testing.assert_frame_equal(pd.DataFrame(table), before)
     with pytest.raises(ValueError, match="Wanted the table that"):
         draw(pd.DataFrame({"other": [1]}))
+
+
+def test_the_plots_are_there_before_any_report_is_made(tmp_path):
+    done = tiny.run_script(tmp_path, "import tokmix_lens as tml; assert 'tsne' in tml.plots.__all__")
+    assert done.returncode == 0, done.stderr
+
+
+def figures_in_report(results, folder):
+    body = tml.save_report(results, folder / "report.html").read_text().rpartition("</h1>")[2]
+    assert "<table>" in body
+    return body.count("Plotly.newPlot")
+
+
+def test_a_report_draws_by_the_tables_kind_or_else_by_its_heading(tmp_path):
+    sweep = studied.tables()["sweep"]
+    read = pd.read_json(tml.save_table(sweep, tmp_path / "t.json"))
+    assert figures_in_report({"tokens": sweep}, tmp_path) == 2
+    assert figures_in_report({"Sweep": read}, tmp_path) == 2
+    assert figures_in_report({"Mine": read}, tmp_path) == 0
+    assert figures_in_report({"tokens": read}, tmp_path) == 0
+
+
+@pytest.mark.parametrize("kind", get_args(Kind))
+def test_a_table_that_has_lost_a_column_is_still_reported(kind, tmp_path):
+    table = of_kind(kind, studied.tables()[kind].copy())
+    assert figures_in_report(table, tmp_path) > 0
+    assert figures_in_report(table.iloc[:, :1], tmp_path) == 0
+    for column in table.columns:
+        with contextlib.suppress(WrongTableError):
+            for draw in pages._PLOTS[kind]:
+                draw(table.drop(columns=column))
 
 
 def test_error_bars_span_each_rows_own_interval():

@@ -3,14 +3,13 @@
 import pandas as pd
 
 from tokmix_lens.core.views import View, fragment
-
-_STYLES = {"beats": "good", "worse": "bad", "control": "faint"}
+from tokmix_lens.report.plots.shared_layout import check_table
 
 
 def comparison_view(table: pd.DataFrame) -> View:
     """Each cell is coloured by the first word of its verdict."""
+    check_table(table, ["dictionary", "metric", "unit", "verdict"], "compare")
     table = pd.DataFrame(table).fillna({"verdict": ""})
-    table["style"] = table["verdict"].str.partition(" ")[0].map(_STYLES).fillna("")
     names = (table["verdict"] == "control").groupby(table["dictionary"], sort=False).any()
     rows = []
     for metric, own in table.groupby("metric", sort=False):
