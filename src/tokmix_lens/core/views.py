@@ -25,10 +25,15 @@ def _number(value: Any) -> Any:
     return value.hex() if isinstance(value, bytes) else value
 
 
-TEMPLATES = jinja2.Environment(
+def _shade(share: float) -> str:
+    """Blue for up to 1 and orange for down to -1, see-through so that it suits a dark theme too."""
+    return f"rgba({'31,111,235' if share > 0 else '232,89,12'},{0.55 * min(abs(share), 1):.2f})"
+
+
+_TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tokmix_lens.core"), autoescape=True, trim_blocks=True
 )
-TEMPLATES.filters |= {"number": _number, "percent": "{:.1%}".format}
+_TEMPLATES.filters |= {"number": _number, "percent": "{:.1%}".format, "shade": _shade}
 
 
 class View:
@@ -42,7 +47,7 @@ class View:
         self.html, self.table = html, table
 
     def _repr_html_(self) -> str:
-        style = TEMPLATES.get_template("style.css").render()
+        style = _TEMPLATES.get_template("style.css").render()
         # Without these classes, a notebook would read the text between two dollar signs as mathematics.
         return f'<style>{style}</style><div class="tml tex2jax_ignore mathjax_ignore">{self.html}</div>'
 
@@ -66,7 +71,7 @@ class Summarised:
 
 def fragment(macro: str, *args: Any, **kwargs: Any) -> Markup:
     """One of the macros in `views.html`, filled in."""
-    return getattr(TEMPLATES.get_template("views.html").module, macro)(*args, **kwargs)
+    return getattr(_TEMPLATES.get_template("views.html").module, macro)(*args, **kwargs)
 
 
 def check_page(path: str | os.PathLike[str]) -> Path:
@@ -84,7 +89,7 @@ def check_page(path: str | os.PathLike[str]) -> Path:
 def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> Path:
     """Write a page whole or not at all."""
     target = check_page(path)
-    saving.write_file(target, TEMPLATES.get_template(template).render(**values).encode(errors="replace"))
+    saving.write_file(target, _TEMPLATES.get_template(template).render(**values).encode(errors="replace"))
     return target
 
 
@@ -95,16 +100,12 @@ def chips(tokens: pd.DataFrame, by: str = "weight", largest: float | None = None
     for row in shown:
         bare = row["token"].lstrip(" ")
         row["token"] = "\u2423" * (len(row["token"]) - len(bare)) + bare
-        row["colour"] = shade(0.2 * (1 if row[by] > 0 else -1) + 0.8 * row[by] / largest)
+        row["colour"] = _shade(0.2 * (1 if row[by] > 0 else -1) + 0.8 * row[by] / largest)
     return {"shown": shown, "more": len(tokens) - len(shown)}
-
-
-def shade(share: float) -> str:
-    """Blue for up to 1 and orange for down to -1, see-through so that it suits a dark theme too."""
-    return f"rgba({'31,111,235' if share > 0 else '232,89,12'},{0.55 * min(abs(share), 1):.2f})"
 
 
 def place(origin: Origin | None, site: Any) -> str:
     """Such as `gpt2, site 7`. Pages get shared, so a local model's folder is named without its path."""
+    where = "no site yet" if site is None else f"site {site}"
     model = origin and shareable_name(origin.model)
-    return ", ".join(filter(None, [model, "no site yet" if site is None else f"site {site}"]))  # type: ignore[list-item]
+    return f"{model}, {where}" if model else where

@@ -30,7 +30,7 @@ def show_concept(
     k: int = 8,
 ) -> View:
     """A code's card: its top contexts in `acts`, its vector as `k` tokens, and the nearest in `sae`."""
-    [card], table = _cards(model, dictionary, [code], acts, sae, contexts, k, False)
+    [card], table = _cards(model, dictionary, [code], acts, sae=sae, contexts=contexts, k=k, progress=False)
     return View(card["html"], table)
 
 
@@ -60,10 +60,9 @@ def save_browser(
         progress: Show a bar.
     """
     check_page(path)
-    cards, _ = _cards(model, dictionary, codes, acts, sae, contexts, k, progress)
-    note = "Each card has a code's direction as tokens, and the contexts in which it is highest."
+    cards, _ = _cards(model, dictionary, codes, acts, sae=sae, contexts=contexts, k=k, progress=progress)
     title = f"{type(dictionary).__name__} codes: {place(dictionary.origin, dictionary.site)}"
-    return write_page(path, "browser.html", title=title, note=note, cards=cards)
+    return write_page(path, "browser.html", title=title, cards=cards)
 
 
 @torch.no_grad()
@@ -72,6 +71,7 @@ def _cards(
     dictionary: Dictionary,
     codes: Codes | None,
     acts: Any,
+    *,
     sae: Dictionary | None,
     contexts: int,
     k: int,
@@ -88,41 +88,35 @@ def _cards(
             "codes=."
         )
     check_count("k", k)
-    bound = dictionary.check(model)
+    site = dictionary.check(model).hook.site
     vectors = dictionary.vectors[chosen]
-    alive = [code for code, length in zip(chosen, vectors.norm(dim=1).tolist(), strict=True) if length > 0]
-    nearest: list[Any] = [[]] * len(chosen)
-    if sae is not None:
-        space = Space(
-            Direction(dictionary.decoder.norm(dim=0).cumsum(0), bound.hook.site, origin=dictionary.origin),
-            sae,
-        )
-        tops = [space.cosines(part).topk(min(_NEAREST, sae.n_codes)) for part in vectors.split(256)]
-        nearest = [
-            list(zip(*row, strict=True))
-            for top in tops
-            for row in zip(top.indices.tolist(), top.values.tolist(), strict=True)
-        ]
+    nearest = [[]] * len(chosen) if sae is None else _nearest(dictionary, vectors, site, sae)
     table = dictionary.top_contexts(acts, model, codes, k=contexts, progress=progress)
-    named = dict(
-        zip(
-            alive,
-            decompose(dictionary, unembedding(model), k, codes=alive, model=model) if alive else [],
-            strict=True,
-        )
-    )
-    by_code: dict[int, list[Any]] = {code: [] for code in chosen}
+    alive = [code for code, length in zip(chosen, vectors.norm(dim=1).tolist(), strict=True) if length > 0]
+    decomposed = decompose(dictionary, unembedding(model), k, codes=alive, model=model) if alive else []
+    directions = dict(zip(alive, decomposed, strict=True))
+    rows: dict[int, list[Any]] = {code: [] for code in chosen}
     for row in table.to_dict("records"):
-        by_code[row["code"]].append(row)
-    cards = []
-    for code, near in zip(chosen, nearest, strict=True):
-        rows, own = by_code[code], named.get(code)
-        peaks = " ".join(
-            [row["token"] for row in rows] + (own.tokens["token"].tolist() if own else [])
-        ).lower()
-        text = " ".join([peaks, *(row["before"] + row["token"] + row["after"] for row in rows)]).lower()
-        html = fragment(
-            "card", code, own and chips(own.tokens), own and own.explained, own and own.chance, rows, near
-        )
-        cards.append({"code": code, "peaks": peaks, "text": text, "html": html})
+        rows[row["code"]].append(row)
+    cards = [_card(c, directions.get(c), rows[c], near) for c, near in zip(chosen, nearest, strict=True)]
     return cards, table
+
+
+def _nearest(dictionary: Dictionary, vectors: torch.Tensor, site: Any, sae: Dictionary) -> list[Any]:
+    """For each of a dictionary's `vectors`, the nearest codes of `sae`, as pairs of code and cosine."""
+    # Only this direction's site, width and origin count: they say which coordinates the vectors are in.
+    space = Space(Direction(dictionary.decoder.norm(dim=0).cumsum(0), site, origin=dictionary.origin), sae)
+    nearest: list[Any] = []
+    for part in vectors.split(256):
+        top = space.cosines(part).topk(min(_NEAREST, sae.n_codes))
+        nearest += map(zip, top.indices.tolist(), top.values.tolist())
+    return nearest
+
+
+def _card(code: int, direction: Any, contexts: list[Any], nearest: Any) -> dict[str, Any]:
+    """A code's markup, and what the page searches: all its `text`, and the `peaks` that rank it."""
+    tokens = direction.tokens["token"].tolist() if direction else []
+    peaks = " ".join([row["token"] for row in contexts] + tokens).lower()
+    text = " ".join([peaks, *(row["before"] + row["token"] + row["after"] for row in contexts)]).lower()
+    html = fragment("card", code, direction, direction and chips(direction.tokens), contexts, nearest)
+    return {"code": code, "peaks": peaks, "text": text, "html": html}
