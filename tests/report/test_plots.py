@@ -1,6 +1,6 @@
-import contextlib
 import functools
 from typing import get_args
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,7 @@ import studied
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.core.table_kinds import Kind, of_kind
-from tokmix_lens.report import pages
-from tokmix_lens.report.plots.shared_layout import WrongTableError
+from tokmix_lens.report.plots import shared_layout
 
 
 def drawn(figure, axis):
@@ -82,14 +81,14 @@ def test_a_report_draws_by_the_tables_kind_or_else_by_its_heading(tmp_path):
 
 
 @pytest.mark.parametrize("kind", get_args(Kind))
-def test_a_table_that_has_lost_a_column_is_still_reported(kind, tmp_path):
+def test_a_table_that_has_lost_columns_is_drawn_if_it_can_be_and_else_plain(kind, tmp_path, monkeypatch):
+    check = mock.Mock(wraps=shared_layout.check_table)
+    monkeypatch.setattr(shared_layout, "check_table", check)
     table = of_kind(kind, studied.tables()[kind].copy())
     assert figures_in_report(table, tmp_path) > 0
+    declared = {"unit"}.union(*(call.args[1] for call in check.call_args_list))
+    assert figures_in_report(table.filter(declared), tmp_path) > 0
     assert figures_in_report(table.iloc[:, :1], tmp_path) == 0
-    for column in table.columns:
-        with contextlib.suppress(WrongTableError):
-            for draw in pages._PLOTS[kind]:
-                draw(table.drop(columns=column))
 
 
 def test_error_bars_span_each_rows_own_interval():
