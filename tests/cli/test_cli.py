@@ -85,7 +85,6 @@ def test_help_imports_neither_torch_nor_pandas(tmp_path):
     code = """
         import contextlib, sys
         from tokmix_lens.cli import main
-from tokmix_lens.core.messages import argument
         with contextlib.suppress(SystemExit):
             main(["probe", "--help"])
         assert not {"torch", "pandas"} & sys.modules.keys()
@@ -96,7 +95,7 @@ from tokmix_lens.core.messages import argument
 
 def test_a_training_that_was_stopped_says_so_in_its_json_and_its_status(capsys, tmp_path, monkeypatch):
     conca = tiny.conca()
-    conca.finished = False
+    monkeypatch.setattr(tml.ConCA, "finished", False)
     monkeypatch.setattr(tml, "load", lambda _: tiny.token_rows())
     monkeypatch.setattr(tml, "train_conca", lambda *_, **__: conca)
     status, out, error = run(capsys, "train", "store", "--out", tmp_path, "--json")

@@ -35,7 +35,7 @@ def test_several_patching_results_get_a_panel_each(named):
 def test_a_studys_score_that_is_cut_short_is_named(plain, tmp_path):
     with opened(tmp_path, model_origin(host_of(plain))[0], {}) as study:
         study.kept("first", lambda: pd.DataFrame({"accuracy": [0.5]}))
-        path = tmp_path / "scores" / "first.json"
+        [path] = (tmp_path / "scores").iterdir()
         path.write_bytes(path.read_bytes()[:-3])
-        with pytest.raises(ValueError, match=r"first\.json is damaged"):
+        with pytest.raises(ValueError, match=rf"{path.name} is damaged"):
             study.kept("first", pd.DataFrame)
