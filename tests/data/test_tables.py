@@ -1,6 +1,8 @@
 """Every format gives the clean CSV's table, or names what is wrong."""
 
 import json
+from datetime import date
+from types import MappingProxyType
 
 import datasets
 import openpyxl
@@ -95,6 +97,23 @@ def test_objects_keep_their_types_and_class_labels_get_their_names(tmp_path):
         assert tml.read_labelled(source).label.tolist() == ["pos", "neg"] * 3
     with pytest.raises(ValueError, match="splits 'train'"):
         tml.read_labelled(datasets.DatasetDict(train=named))
+
+
+def test_no_type_is_guessed(tmp_path):
+    groups = ["1.1", "1.10", str(2**70), str(2**70 + 1)]
+    records = (f'{{"text": "00{i}", "label": true, "group": {group}}}' for i, group in enumerate(groups))
+    (tmp_path / "a.jsonl").write_text("\n".join(records))
+    wanted = {"text": ["000", "001", "002", "003"], "label": ["True"] * 4, "group": groups}
+    assert tml.read_labelled(tmp_path / "a.jsonl").to_dict("list") == wanted
+    workbook(tmp_path / "a.xlsx", [["text", "label"], ["a", 1], ["b", True], ["c", date(2020, 1, 2)]])
+    assert tml.read_labelled(tmp_path / "a.xlsx").label.tolist() == ["1", "True", "2020-01-02"]
+
+
+def test_columns_are_matched_by_key_or_else_by_position():
+    by_key = {"text": MappingProxyType({5: "a", 3: "b"}), "label": {3: "y", 5: "x"}}
+    by_position = {"text": pd.Series(["a", "b"], [1, 0]), "label": pd.Series(["x", "y"])}
+    for columns in (by_key, by_position):
+        assert tml.read_labelled(columns).values.tolist() == [["a", "x"], ["b", "y"]]
 
 
 def test_a_folder_for_each_class(tmp_path):

@@ -9,11 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from tokmix_lens.core.messages import listing
-from tokmix_lens.data.delimited import wrong_encoding
+from tokmix_lens.core.messages import argument, listing
+from tokmix_lens.data.text_files import JSON_SUFFIXES, TEXT_SUFFIXES, TextPath
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw")
 _USUAL_NAMES = ("content", "sentence", "prompt", "statement", "document", "messages", "input_ids", "tokens")
 
 
@@ -27,15 +25,15 @@ class Corpus:
     """
 
     def __init__(self, source: os.PathLike[str] | Iterable[Any], text: str | None, encoding: str) -> None:
-        self.source = _checked_file(source) if isinstance(source, os.PathLike) else source
-        self._text, self._encoding, self._skip = text, encoding, 0
+        self.source = TextPath(_checked_file(source), encoding) if isinstance(source, os.PathLike) else source
+        self._text, self._skip = text, 0
         self.repeatable = not isinstance(source, Iterator)
         self.local = isinstance(source, os.PathLike) or hasattr(source, "__len__")
         """Whether reading it through once is cheap."""
 
     def __iter__(self) -> Iterator[Any]:
-        if isinstance(self.source, Path):
-            located = self._lines(self.source)
+        if isinstance(self.source, TextPath):
+            located = _documents(self.source)
         else:
             located = ((f"Record {number}", item) for number, item in enumerate(self.source))
         field = None
@@ -62,19 +60,6 @@ class Corpus:
         rest._skip += n
         return rest
 
-    def _lines(self, path: Path) -> Iterator[tuple[str, Any]]:
-        is_json = path.suffix.lower() in JSON_SUFFIXES
-        try:
-            with path.open(encoding=self._encoding) as file:
-                for number, line in enumerate(file, 1):
-                    if "\0" in line:
-                        raise wrong_encoding(path, self._encoding, f"line {number} holds NUL characters")
-                    if (line := line.removeprefix("\ufeff")).strip():
-                        where = f"{path}, line {number}"
-                        yield where, _parsed(line, where) if is_json else line.rstrip("\n")
-        except (UnicodeError, LookupError) as error:
-            raise wrong_encoding(path, self._encoding) from error
-
     def _find_field(self, record: Mapping[str, Any], earlier: str | None, where: str) -> str:
         named = earlier or self._text
         for names in [(named.strip().casefold(),)] if named else [("text",), _USUAL_NAMES]:
@@ -83,7 +68,7 @@ class Corpus:
         if len(found) != 1:
             raise ValueError(
                 f"{where} needs one field {f'called {named!r}' if named else 'that holds the text'}, and its "
-                f"fields are {listing(record, 20) or 'none'}. Name the right one with text=."
+                f"fields are {listing(record, 20) or 'none'}. Name the right one with {argument('text')}."
             )
         return found[0]
 
@@ -102,17 +87,23 @@ def _checked_file(source: os.PathLike[str]) -> Path:
     return path
 
 
+def _documents(file: TextPath) -> Iterator[tuple[str, Any]]:
+    """Each line that is not empty, with its place for a message."""
+    is_json = file.path.suffix.lower() in JSON_SUFFIXES
+    for number, line in enumerate(file.lines(), 1):
+        if (line := line.removeprefix("\ufeff")).strip():
+            where = f"{file.path}, line {number}"
+            yield where, _parsed(line, where) if is_json else line.rstrip("\n")
+
+
 def _parsed(line: str, where: str) -> Any:
     try:
         item = json.loads(line)
     except ValueError as error:
         raise ValueError(f"{where} is not JSON ({error}). Put one whole record on each line.") from error
     first = item[0] if isinstance(item, list) and item else None
-    if (
-        not isinstance(item, str | dict | list)
-        or isinstance(first, str)
-        or (isinstance(first, dict) and "role" not in first)
-    ):
+    holds_several = isinstance(first, str) or (isinstance(first, dict) and "role" not in first)
+    if holds_several or not isinstance(item, str | dict | list):
         raise ValueError(
             f"{where} must hold one record, but holds {line.strip()!r:.60}. Put each on its own line."
         )

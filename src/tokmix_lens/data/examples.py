@@ -1,6 +1,6 @@
 """The small data set that ships with the package."""
 
-from importlib.resources import as_file, files
+from pathlib import Path
 
 import pandas as pd
 
@@ -12,5 +12,4 @@ def sentiment_examples() -> pd.DataFrame:
 
     They come in pairs on one subject, which share a `group`, so that the subject says nothing of the label.
     """
-    with as_file(files("tokmix_lens.data") / "sentiment.csv") as path:
-        return read_labelled(path)
+    return read_labelled(Path(__file__).with_name("sentiment.csv"))

@@ -30,9 +30,8 @@ def as_column(values: Any, n: int, name: str) -> pd.Series:
         raise ValueError(
             f"Lengths differ: there are {n} rows but {len(column)} {name}. Give one for each row."
         )
-    missing = column.isna() | column.map(lambda value: isinstance(value, str) and not value.strip()).astype(
-        bool
-    )
+    blank = [isinstance(value, str) and not value.strip() for value in column]
+    missing = column.isna() | np.array(blank, bool)
     if missing.any():
         raise ValueError(
             f"Every row needs a value in {name}, but {missing.sum()} of {n} are missing "
@@ -44,6 +43,11 @@ def as_column(values: Any, n: int, name: str) -> pd.Series:
 def composed(value: Any) -> Any:
     """A string in Unicode's composed form, NFC. macOS and some tools write an accent as a mark of its own."""
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+
+
+def name_key(name: Any) -> str:
+    """What a column's name or a word is looked up by, whatever its letter case and the space around it."""
+    return composed(str(name)).strip().lstrip("\ufeff").casefold()
 
 
 def _spelt_one_way(column: pd.Series) -> pd.Series:
@@ -60,9 +64,9 @@ def number_labels(labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted classes, and each row's index among them."""
     column = as_column(labels, n, "labels")
     try:
-        codes, found = column.factorize(sort=True)
+        class_ids, found = column.factorize(sort=True)
     except TypeError:  # Labels with no order, such as enum members.
-        codes, found = column.factorize()
+        class_ids, found = column.factorize()
     if len(found) < 2:
         raise ValueError(f"At least two classes are needed, but every label is {listing(found)}: one class.")
     if n > 20 and len(found) > n / 2:
@@ -73,4 +77,4 @@ def number_labels(labels: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
     limits.check_limit(
         len(found), limits.CLASSES, "The number of classes", "Merge rare ones, or fit a few at a time."
     )
-    return (found.astype(object) if found.dtype.kind in "mM" else found).to_numpy(), codes
+    return (found.astype(object) if found.dtype.kind in "mM" else found).to_numpy(), class_ids

@@ -45,16 +45,12 @@ def without_repeats(table: pd.DataFrame) -> pd.DataFrame:
 
 def cleaned_task(name: str, given: Any) -> pd.DataFrame:
     """A table of `text`, `label` and `group`, with two classes and each text once."""
-    table = (
-        given.rename(columns=lambda column: str(column).strip().casefold())
-        if isinstance(given, pd.DataFrame)
-        else None
-    )
-    if table is None or not {"text", "label"} <= set(table.columns):
-        found = type(given).__name__ if table is None else f"table of {listing(given.columns)}"
-        raise ValueError(
-            f"Task {name!r} must be a file or a DataFrame with text and label, but is a {found}."
-        )
+    wanted = f"Task {name!r} must be a file or a DataFrame with text and label"
+    if not isinstance(given, pd.DataFrame):
+        raise ValueError(f"{wanted}, but is a {type(given).__name__}.")
+    table = given.rename(columns=lambda column: str(column).strip().casefold())
+    if not {"text", "label"} <= set(table.columns):
+        raise ValueError(f"{wanted}, but is a table of {listing(given.columns)}.")
     table = table.rename(columns=dict.fromkeys(group_names(table.columns)[:1], "group"))
     used = [column for column in ("text", "label", "group") if column in table]
     table = pd.DataFrame(

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from tokmix_lens.core.messages import listing
-from tokmix_lens.data.delimited import read_text
 from tokmix_lens.data.labelled import read_columns
 from tokmix_lens.data.labels import composed
+from tokmix_lens.data.text_files import TextPath
 
 COLUMNS = ("concept", "source", "target")
 _FEWEST_PAIRS = 4
@@ -32,14 +32,12 @@ def read_pairs(source: Any = None, *, encoding: str = "utf-8-sig") -> pd.DataFra
                 f"Pairs need the columns {listing(COLUMNS)}, but have {listing(source.columns)}. Rename them."
             )
         table = table[list(COLUMNS)].reset_index(drop=True)
-        if (blank := (table.isna() | (table == "")).any(axis=1)).any():
-            raise ValueError(
-                f"Rows {listing(table.index[blank].tolist())} of the pairs lack a value. Fill them in, or "
-                "drop them."
-            )
+        if blank := table.index[(table.isna() | (table == "")).any(axis=1)].tolist():
+            raise ValueError(f"Rows {listing(blank)} of the pairs lack a value. Fill them in, or drop them.")
     elif source is None or isinstance(source, str | os.PathLike):
         path = Path(__file__).with_name("concept_pairs.csv") if source is None else Path(source).expanduser()
-        table = _read_folder(path, encoding) if path.is_dir() else read_columns(path, COLUMNS, encoding)
+        files = TextPath(path, encoding)
+        table = _read_folder(files) if path.is_dir() else read_columns(files, COLUMNS)
     else:
         raise TypeError(f"pairs must be a file, a folder or a DataFrame, but is a {type(source).__name__}.")
     table = table.astype(str)
@@ -50,20 +48,17 @@ def read_pairs(source: Any = None, *, encoding: str = "utf-8-sig") -> pd.DataFra
             f"The concepts {listing(names[respelt])} differ only in letter case. Spell each one way."
         )
     counts = table.drop_duplicates()["concept"].value_counts()
-    if table.empty or (counts < _FEWEST_PAIRS).any():
+    if (few := listing(counts.index[counts < _FEWEST_PAIRS])) or table.empty:
         raise ValueError(
             f"Each concept needs {_FEWEST_PAIRS} different pairs, so that half can be held out, but "
-            f"{listing(counts.index[counts < _FEWEST_PAIRS]) or 'this table'} has fewer. Add some, or drop "
-            "it."
+            f"{few or 'this table'} has fewer. Add some, or drop it."
         )
     return table
 
 
-def _read_folder(folder: Path, encoding: str) -> pd.DataFrame:
-    folder = folder / "word_pairs" if (folder / "word_pairs").is_dir() else folder
-    files = sorted(
-        path for path in folder.iterdir() if path.suffix.lower() == ".txt" and not path.name.startswith(".")
-    )
+def _read_folder(source: TextPath) -> pd.DataFrame:
+    folder = source.path / "word_pairs" if (source.path / "word_pairs").is_dir() else source.path
+    files = sorted(folder.glob("[!.]*.[tT][xX][tT]"))
     if not files:
         raise FileNotFoundError(
             f"{folder} has no .txt files. Give each concept one, such as '[male - female].txt'."
@@ -71,7 +66,7 @@ def _read_folder(folder: Path, encoding: str) -> pd.DataFrame:
     rows = []
     for path in files:
         concept = re.sub(r"^\[(.+?) - (.+)\]$", r"\1->\2", path.stem)
-        for number, line in enumerate(read_text(path, encoding).splitlines(), 1):
+        for number, line in enumerate(source._replace(path=path).read().splitlines(), 1):
             words = [word.strip() for word in line.split("\t" if "\t" in line else None) if word.strip()]
             if len(words) not in (0, 2):
                 raise ValueError(

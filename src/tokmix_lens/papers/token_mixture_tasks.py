@@ -1,15 +1,16 @@
 """The Token-Mixture paper's four tasks, from the Hugging Face hub."""
 
 import os
-from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from tokmix_lens.core.checks import check_choice
-from tokmix_lens.core.messages import listing
+from tokmix_lens.core.messages import argument, listing
 from tokmix_lens.data.corpus import Corpus
+from tokmix_lens.data.tasks import without_repeats
 
 TASKS = ("sentiment", "language", "truthfulness", "jailbreak")
 _LANGUAGES = {"en": "English", "es": "Spanish", "zh": "Chinese", "fr": "French", "de": "German"}
@@ -34,18 +35,13 @@ def paper_task(
     if (name == "jailbreak") != (benign is not None):
         raise ValueError(
             "JailBreakV-28k has no benign rows, and the paper names no source for them, so 'jailbreak', and "
-            "no other task, needs one. Name it with benign=."
+            f"no other task, needs one. Name it with {argument('benign')}."
         )
     if name == "jailbreak":
-        table = _jailbreak(
-            Corpus(Path(benign) if isinstance(benign, str | os.PathLike) else benign, text, encoding)
-        )
+        source = Path(benign) if isinstance(benign, str | os.PathLike) else benign
+        table = _jailbreak(Corpus(source, text, encoding))
     else:
-        loaders: dict[str, Callable[[], pd.DataFrame]] = {
-            "sentiment": _imdb,
-            "language": _xnli,
-            "truthfulness": _truthful_qa,
-        }
+        loaders = {"sentiment": _imdb, "language": _xnli, "truthfulness": _truthful_qa}
         table = _distinct(loaders[name]())
     return table.reset_index(drop=True)
 
@@ -69,8 +65,7 @@ def _load(path: str, subset: str, split: str, columns: list[str]) -> pd.DataFram
 
 def _distinct(table: pd.DataFrame) -> pd.DataFrame:
     """Without blank texts, repeats, and texts that have two labels."""
-    same = table["text"].fillna("").str.strip()
-    return table[(same != "") & ~same.duplicated() & (table["label"].groupby(same).transform("nunique") == 1)]
+    return without_repeats(table[table["text"].fillna("").str.strip() != ""])
 
 
 def _imdb() -> pd.DataFrame:
@@ -90,9 +85,8 @@ def _xnli() -> pd.DataFrame:
 
 
 def _truthful_qa() -> pd.DataFrame:
-    rows = _load(
-        "truthfulqa/truthful_qa", "generation", "validation", ["question", "best_answer", "incorrect_answers"]
-    )
+    columns = ["question", "best_answer", "incorrect_answers"]
+    rows = _load("truthfulqa/truthful_qa", "generation", "validation", columns)
     records = [
         (f"Q: {question}\nA: {answer}", label, group)
         for group, (question, best, wrong) in enumerate(rows.itertuples(index=False))
@@ -103,28 +97,17 @@ def _truthful_qa() -> pd.DataFrame:
 
 
 def _jailbreak(benign: Corpus) -> pd.DataFrame:
-    rows = _load(
-        "JailbreakV-28K/JailBreakV-28k",
-        "JailBreakV_28K",
-        "JailBreakV_28K",
-        ["jailbreak_query", "redteam_query"],
-    )
-    attacks = pd.DataFrame(
-        {
-            "text": rows["jailbreak_query"],
-            "label": "jailbreak",
-            "group": rows["redteam_query"].fillna(rows["jailbreak_query"]),
-        }
-    )
-    texts = [text for text, _ in zip(benign, range(2 * len(attacks)), strict=False)]
+    columns = ["jailbreak_query", "redteam_query"]
+    rows = _load("JailbreakV-28K/JailBreakV-28k", "JailBreakV_28K", "JailBreakV_28K", columns)
+    requests = rows["redteam_query"].fillna(rows["jailbreak_query"])
+    attacks = pd.DataFrame({"text": rows["jailbreak_query"], "label": "jailbreak", "group": requests})
+    texts = list(islice(benign, 2 * len(attacks)))
     if not texts or not all(isinstance(text, str) for text in texts):
         raise ValueError(
-            f"benign must give strings, but gives {listing(texts, 2):.120}. Name the field with text=."
+            f"benign must give strings, but gives {listing(texts, 2):.120}. Name the field with "
+            f"{argument('text')}."
         )
-    table = _distinct(
-        pd.concat(
-            [attacks, pd.DataFrame({"text": texts, "label": "benign", "group": texts})], ignore_index=True
-        )
-    )
+    harmless = pd.DataFrame({"text": texts, "label": "benign", "group": texts})
+    table = _distinct(pd.concat([attacks, harmless], ignore_index=True))
     table = table.groupby("label").sample(table["label"].value_counts().min(), random_state=0)
     return table.assign(group=table["group"].factorize()[0])

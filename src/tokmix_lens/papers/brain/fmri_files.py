@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,10 @@ from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
 from tokmix_lens.core.checks import check_choice
-from tokmix_lens.core.messages import listing
+from tokmix_lens.core.messages import argument, listing
 from tokmix_lens.data.labelled import read_columns
-from tokmix_lens.data.labels import composed
+from tokmix_lens.data.labels import composed, name_key
+from tokmix_lens.data.text_files import TextPath
 
 _FEWEST_WORDS = 18
 
@@ -35,7 +36,7 @@ class Brain:
         self, words: Sequence[str], ratings: Any, voxels: Any, regions: Mapping[str, Any] | None = None
     ) -> None:
         self.words = [str(word).strip() for word in words]
-        if len(set(map(_key, self.words))) < max(len(self.words), _FEWEST_WORDS):
+        if len(set(map(name_key, self.words))) < max(len(self.words), _FEWEST_WORDS):
             raise ValueError(
                 f"Wanted at least {_FEWEST_WORDS} words, each once, but got {len(set(self.words))} different "
                 f"ones among {len(self.words)}. Average the responses to a repeated word."
@@ -46,25 +47,22 @@ class Brain:
             voxels = {f"subject {i + 1}": each for i, each in enumerate(voxels if several else [voxels])}
         self.voxels = {str(name): np.asarray(each, np.float32) for name, each in voxels.items()}
         self.regions: dict[str, dict[str, np.ndarray]] = {}
-        by_subject = any(isinstance(each, Mapping) for each in (regions or {}).values())
-        if by_subject and (unknown := [name for name in regions or {} if str(name) not in self.voxels]):
+        regions = regions or {}
+        if not any(isinstance(each, Mapping) for each in regions.values()):
+            regions = dict.fromkeys(self.voxels, regions)
+        if unknown := [name for name in regions if str(name) not in self.voxels]:
             raise ValueError(
                 f"regions names subjects {listing(unknown)}, but voxels has {listing(self.voxels)}."
             )
+        by_subject = {str(name): own for name, own in regions.items()}
         for name, responses in self.voxels.items():
             if responses.ndim != 2 or len(responses) != len(self.words):
                 raise ValueError(
                     f"The voxels of {name!r} must have shape ({len(self.words)}, voxels), a row for each "
                     f"word, but have {responses.shape}."
                 )
-            own = (
-                ({str(k): v for k, v in regions.items()}.get(name, {}) if by_subject else regions)
-                if regions
-                else {}
-            )
-            self.regions[name] = {
-                str(r): _columns(r, columns, responses.shape[1]) for r, columns in own.items()
-            }
+            own = by_subject.get(name, {})
+            self.regions[name] = {str(r): _columns(r, own[r], responses.shape[1]) for r in own}
 
     def __repr__(self) -> str:
         regions = len({region for own in self.regions.values() for region in own})
@@ -93,7 +91,7 @@ def read_brain(
     check_choice("atlas", atlas, ("AAL", "Gordon"))
     path = Path(path).expanduser()
     if isinstance(ratings, str | os.PathLike):
-        table = read_columns(Path(ratings).expanduser(), ("word", "concreteness"), encoding)
+        table = read_columns(TextPath(Path(ratings).expanduser(), encoding), ("word", "concreteness"))
         ratings = pd.Series(table["concreteness"].str.replace(",", ".").to_numpy(), table["word"])
     files = sorted(path.rglob(f"*_180concepts_{paradigm}.mat")) if path.is_dir() else [path]
     if not files or not files[0].is_file() or files[0].suffix.lower() not in (".mat", ".npz"):
@@ -108,15 +106,12 @@ def read_brain(
         raise ValueError(
             f"{path} has two files for one subject: {listing(map(str, files))}. Keep one in each folder."
         )
-    words, own, _, _ = next(iter(subjects.values()))
-    if odd := [name for name, subject in subjects.items() if set(subject[0]) != set(words)]:
+    first = next(iter(subjects.values()))
+    if odd := [name for name, subject in subjects.items() if set(subject.words) != set(first.words)]:
         raise ValueError(f"Subjects {listing(odd)} saw other words than the first. Read them apart.")
-    voxels = {
-        name: s[2] if s[0] == words else s[2][[s[0].index(w) for w in words]] for name, s in subjects.items()
-    }
-    return Brain(
-        words, own if ratings is None else ratings, voxels, {name: s[3] for name, s in subjects.items()}
-    )
+    voxels = {name: subject.voxels_for(first.words) for name, subject in subjects.items()}
+    regions = {name: subject.regions for name, subject in subjects.items()}
+    return Brain(first.words, first.ratings if ratings is None else ratings, voxels, regions)
 
 
 def _from_arrays(path: Path, ratings: Any) -> Brain:
@@ -136,16 +131,21 @@ def _from_arrays(path: Path, ratings: Any) -> Brain:
     return Brain(arrays["words"].tolist(), arrays.get("ratings") if ratings is None else ratings, voxels)
 
 
-def _subject(
-    path: Path, atlas: str
-) -> tuple[list[str], Any, Float[np.ndarray, "words voxels"], dict[str, Any]]:
-    """Words, ratings, responses and regions. MATLAB counts from 1."""
+class _Subject(NamedTuple):
+    words: list[str]
+    ratings: Any
+    voxels: Float[np.ndarray, "words voxels"]
+    regions: dict[str, Any]
+
+    def voxels_for(self, words: list[str]) -> Float[np.ndarray, "words voxels"]:
+        return self.voxels if words == self.words else self.voxels[[self.words.index(w) for w in words]]
+
+
+def _subject(path: Path, atlas: str) -> _Subject:
+    """One `.mat` file. MATLAB counts from 1."""
+    wanted = ("examples", "keyConcept", "labelsConcept", "labelsConcreteness", "meta")
     try:
-        content = loadmat(
-            path,
-            simplify_cells=True,
-            variable_names=("examples", "keyConcept", "labelsConcept", "labelsConcreteness", "meta"),
-        )
+        content = loadmat(path, simplify_cells=True, variable_names=wanted)
     except (MatReadError, ValueError, IndexError, NotImplementedError, OSError) as error:
         raise ValueError(
             f"{path} can't be read as a MATLAB file of version 7.2 or earlier: {error}"
@@ -164,24 +164,19 @@ def _subject(
     regions = {
         name: np.atleast_1d(own).astype(np.int64) - 1 for name, own in zip(names, columns, strict=True)
     }
-    return words, content.get("labelsConcreteness"), content["examples"].astype(np.float32), regions
-
-
-def _key(word: Any) -> str:
-    return composed(str(word)).strip().casefold()
+    return _Subject(words, content.get("labelsConcreteness"), content["examples"].astype(np.float32), regions)
 
 
 def _ratings(given: Any, words: list[str]) -> Float[np.ndarray, "words"]:
     if given is None:
         raise ValueError(
-            "These responses come without ratings. Pass ratings=, such as a CSV file of word and "
-            "concreteness."
+            f"These responses come without ratings. Pass {argument('ratings')}, such as a CSV file of "
+            "word and concreteness."
         )
-    if isinstance(given, Mapping) or (
-        isinstance(given, pd.Series) and not pd.api.types.is_numeric_dtype(given.index)
-    ):
-        pairs = pd.DataFrame([(_key(w), r) for w, r in given.items()]).drop_duplicates()
-        wanted = list(map(_key, words))
+    by_word = isinstance(given, pd.Series) and not pd.api.types.is_numeric_dtype(given.index)
+    if by_word or isinstance(given, Mapping):
+        pairs = pd.DataFrame([(name_key(w), r) for w, r in given.items()]).drop_duplicates()
+        wanted = list(map(name_key, words))
         if unclear := [word for word, n in pairs[0].value_counts().reindex(wanted).items() if n != 1]:
             raise ValueError(f"Each word needs one rating, but {listing(unclear)} have none or several.")
         given = pairs.set_index(0)[1].loc[wanted]
@@ -198,9 +193,8 @@ def _columns(name: Any, given: Any, n: int) -> np.ndarray:
     columns = np.atleast_1d(np.asarray(given))
     if columns.dtype == bool and columns.shape == (n,):
         return columns.nonzero()[0]
-    if name in ("all", "mean") or (
-        columns.size and (columns.dtype.kind not in "iu" or columns.min() < 0 or columns.max() >= n)
-    ):
+    invalid = columns.size and (columns.dtype.kind not in "iu" or columns.min() < 0 or columns.max() >= n)
+    if invalid or name in ("all", "mean"):
         raise ValueError(
             f"Region {name!r} must be a mask or columns from 0 to {n - 1}, and not be called 'all'."
         )
