@@ -54,11 +54,13 @@ def test_the_mean_of_bounded_scores_is_covered(n):
     ],
 )
 def test_balanced_accuracy_is_covered(sizes, recalls, copies):
-    codes = np.repeat(range(len(sizes)), sizes)
+    class_ids = np.repeat(range(len(sizes)), sizes)
 
     def interval(random):
-        hits = random.random(len(codes)) < np.array(recalls)[codes]
-        return balanced_interval(*(np.repeat(v, copies) for v in (hits, codes, np.arange(len(codes)))))
+        hits = random.random(len(class_ids)) < np.array(recalls)[class_ids]
+        return balanced_interval(
+            *(np.repeat(v, copies) for v in (hits, class_ids, np.arange(len(class_ids))))
+        )
 
     assert coverage(interval, np.mean(recalls), SHARE) > 0.92
 

@@ -111,20 +111,20 @@ def test_texts_that_differ_only_in_what_is_usually_noise_still_split(text):
 
 @pytest.mark.parametrize("grouped", [False, True])
 def test_without_near_repeats_a_seed_gives_scikit_learns_folds(examples, grouped):
-    codes, groups = examples.label.factorize()[0], examples.group.factorize()[0] if grouped else None
+    class_ids, groups = examples.label.factorize()[0], examples.group.factorize()[0] if grouped else None
     folds = (StratifiedGroupKFold if grouped else StratifiedKFold)(5, shuffle=True, random_state=3)
-    *_, (_, test) = folds.split(codes, codes, groups)
-    parts = partition(examples.text.tolist(), CLASSES, codes, groups, 3).parts
+    *_, (_, test) = folds.split(class_ids, class_ids, groups)
+    parts = partition(examples.text.tolist(), CLASSES, class_ids, groups, 3).parts
     assert np.flatnonzero(parts == "test").tolist() == test.tolist()
 
 
 def test_a_large_set_is_split_in_proportion():
     random = np.random.default_rng(0)
     texts = [" ".join(f"w{word}" for word in row) for row in random.integers(3000, size=(8000, 6))]
-    codes = np.tile(random.random(8000) < 0.1, 2).astype(int)
-    parts, _, n_joined = partition(texts + [f"RT {text}" for text in texts], CLASSES, codes, None, 0)
+    class_ids = np.tile(random.random(8000) < 0.1, 2).astype(int)
+    parts, _, n_joined = partition(texts + [f"RT {text}" for text in texts], CLASSES, class_ids, None, 0)
     assert (n_joined, parts[:8000].tolist()) == (8000, parts[8000:].tolist())
-    assert pd.crosstab(parts, codes, normalize="columns")[1].tolist() == pytest.approx(
+    assert pd.crosstab(parts, class_ids, normalize="columns")[1].tolist() == pytest.approx(
         [0.2, 0.6, 0.2], abs=0.01
     )
 

@@ -41,10 +41,10 @@ def ratio_interval(
     variance = variances.sum()
     freedom = 1 / (np.square(variances / variance) / (sizes - 1)).sum() if variance else 1  # Welch's.
     margin = float(stats.t.ppf(0.975, freedom) * np.sqrt(variance) / abs(weight))
-    return value, *_kept_within(value, margin, within, n), n
+    return value, *_ends_within(value, margin, within, n), n
 
 
-def _kept_within(value: float, margin: float, within: Range, n: int) -> Range:
+def _ends_within(value: float, margin: float, within: Range, n: int) -> Range:
     """`value` plus and minus `margin`, cut off at an end of the range and stretched away from it.
 
     Scores crowd against a bound and trail away from it, so a sample that lacks the tail also looks too sure.
@@ -65,84 +65,86 @@ def _kept_within(value: float, margin: float, within: Range, n: int) -> Range:
     return float(max(low, least)), float(min(high, most))
 
 
-def grouped_ratio(totals: Any, weights: Any, units: np.ndarray, within: Range = ANY) -> Interval:
-    """`ratio_interval` over rows, of which only those in different `units` are independent.
+def grouped_ratio(totals: Any, weights: Any, clusters: np.ndarray, within: Range = ANY) -> Interval:
+    """`ratio_interval` over rows, of which only those in different `clusters` are independent.
 
     Rows that all agree give no measure of their spread, and so no interval.
     """
-    value, low, high, _ = ratio_interval(_by_unit(totals, units), _by_unit(weights, units), within)
+    totals, weights = _by_cluster(totals, clusters), _by_cluster(weights, clusters)
+    value, low, high, _ = ratio_interval(totals, weights, within)
     return (value, low, high) if high - low > 1e-12 else (value, np.nan, np.nan)
 
 
-def share_interval(hits: Any, units: np.ndarray | None = None) -> Interval:
-    """A share and Wilson's 95% interval. Rows of one unit count for as much as their disagreement shows."""
+def share_interval(hits: Any, clusters: np.ndarray | None = None) -> Interval:
+    """A share and Wilson's 95% interval. A cluster's rows count for less, the more they agree."""
     hits = np.asarray(hits, float)
-    return float(hits.mean()), *_wilson(float(hits.mean()), _worth(hits, units))
+    return float(hits.mean()), *_wilson(float(hits.mean()), _effective_size(hits, clusters))
 
 
-def balanced_interval(hits: Any, codes: np.ndarray, units: np.ndarray) -> Interval:
+def balanced_interval(hits: Any, class_ids: np.ndarray, clusters: np.ndarray) -> Interval:
     """Balanced accuracy, the mean of the classes' accuracies, with Price and Bonett's 95% interval.
 
     Any guess that ignores the text gets one over the number of classes, however uneven they are.
     """
-    hits, (classes, code) = np.asarray(hits, float), np.unique(codes, return_inverse=True)
-    each, sizes = np.bincount(code, hits) / np.bincount(code), np.bincount(code)
-    worth = np.array([_worth(hits[code == c], units[code == c]) for c in range(len(classes))])
-    # A unit with rows of several classes can be right or wrong in all of them at once.
-    errors = (hits - each[code]) / sizes[code]
-    apart = np.square(_by_unit(errors, units * len(classes) + code)).sum()
+    hits = np.asarray(hits, float)
+    classes, class_ids, sizes = np.unique(class_ids, return_inverse=True, return_counts=True)
+    each = np.bincount(class_ids, hits) / sizes
+    masks = (class_ids == c for c in range(len(classes)))
+    effective = np.array([_effective_size(hits[mask], clusters[mask]) for mask in masks])
+    # A cluster with rows of several classes can be right or wrong in all of them at once.
+    errors = (hits - each[class_ids]) / sizes[class_ids]
+    apart = np.square(_by_cluster(errors, clusters * len(classes) + class_ids)).sum()
     if apart > 0:
-        worth /= max(1.0, np.square(_by_unit(errors, units)).sum() / apart)
+        effective /= max(1.0, np.square(_by_cluster(errors, clusters)).sum() / apart)
     added = 2 / len(classes)  # Made-up hits and as many misses, without which a small class looks certain.
-    shares = (each * worth + added) / (worth + 2 * added)
-    margin = _Z * np.sqrt((shares * (1 - shares) / (worth + 2 * added)).sum()) / len(classes)
+    shares = (each * effective + added) / (effective + 2 * added)
+    margin = _Z * np.sqrt((shares * (1 - shares) / (effective + 2 * added)).sum()) / len(classes)
     value, centre = float(each.mean()), shares.mean()
     return value, float(np.clip(centre - margin, 0, value)), float(np.clip(centre + margin, value, 1))
 
 
-def lead_interval(a: np.ndarray, b: np.ndarray, units: np.ndarray) -> Interval:
+def lead_interval(a: np.ndarray, b: np.ndarray, clusters: np.ndarray) -> Interval:
     """How much more accurate the hits `a` are than the hits `b`, on the same rows."""
-    ours, theirs, rows = _with_disagreements(a, b, units)
-    return _around(float(np.mean(a - b)), *ratio_interval(ours - theirs, rows, SIGNED)[1:3])
+    ours, theirs, rows = _with_disagreements(a, b, clusters)
+    return _containing(float(np.mean(a - b)), *ratio_interval(ours - theirs, rows, SIGNED)[1:3])
 
 
-def retained_interval(a: np.ndarray, b: np.ndarray, units: np.ndarray) -> Interval:
+def retained_interval(a: np.ndarray, b: np.ndarray, clusters: np.ndarray) -> Interval:
     """The accuracy of the hits `a` as a multiple of that of the hits `b`, on the same rows."""
     if a is b:
         return 1.0, np.nan, np.nan
-    ours, theirs, _ = _with_disagreements(a, b, units)
+    ours, theirs, _ = _with_disagreements(a, b, clusters)
     value = float(a.sum() / b.sum()) if b.sum() else np.nan
-    return _around(value, *ratio_interval(ours, theirs, POSITIVE)[1:3])
+    return _containing(value, *ratio_interval(ours, theirs, POSITIVE)[1:3])
 
 
-def _with_disagreements(a: np.ndarray, b: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each unit's hits and rows, with a made-up unit that only `a` gets right and one that only `b` does.
+def _with_disagreements(a: np.ndarray, b: np.ndarray, clusters: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each cluster's hits and rows, plus a made-up one that only `a` gets right and one that only `b` does.
 
     Without them, two classifiers that happen to agree on the test rows would look certain to be equal.
     """
-    size = len(units) / len(np.unique(units))
-    added = ((size, 0), (0, size), (size, size))
-    return tuple(
-        np.append(_by_unit(values, units), more) for values, more in zip((a, b, 1), added, strict=True)
-    )
+    size = len(clusters) / len(np.unique(clusters))
+    ours = np.append(_by_cluster(a, clusters), [size, 0])
+    theirs = np.append(_by_cluster(b, clusters), [0, size])
+    return ours, theirs, np.append(_by_cluster(1, clusters), [size, size])
 
 
-def _around(value: float, low: float, high: float) -> Interval:
+def _containing(value: float, low: float, high: float) -> Interval:
     return value, float(np.minimum(low, value)), float(np.maximum(high, value))
 
 
-def _by_unit(values: Any, units: np.ndarray) -> np.ndarray:
-    index = np.unique(units, return_inverse=True)[1]
+def _by_cluster(values: Any, clusters: np.ndarray) -> np.ndarray:
+    index = np.unique(clusters, return_inverse=True)[1]
     return np.bincount(index, np.broadcast_to(np.asarray(values, float), index.shape))
 
 
-def _worth(hits: np.ndarray, units: np.ndarray | None) -> float:
-    """How many independent rows would give their share as exactly."""
+def _effective_size(hits: np.ndarray, clusters: np.ndarray | None) -> float:
+    """The number of independent rows that would measure the share of hits as precisely."""
     share, n = hits.mean(), float(len(hits))
-    if units is None or (sizes := np.unique(units, return_counts=True)[1]).max() == 1:
+    if clusters is None or (sizes := np.unique(clusters, return_counts=True)[1]).max() == 1:
         return n
-    half = grouped_ratio(hits, 1, units)[2] - share
-    fewest = n**2 / np.square(sizes).sum()  # What the rows are worth if a unit's always agree.
+    half = grouped_ratio(hits, 1, clusters)[2] - share
+    fewest = n**2 / np.square(sizes).sum()  # If a cluster's rows always agree.
     return min(n, share * (1 - share) * (_Z / half) ** 2) if half > 1e-12 else fewest
 
 

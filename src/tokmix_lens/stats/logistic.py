@@ -74,8 +74,7 @@ def fit_weights(
     """
     wide = atoms.double()
     basis, triangle = torch.linalg.qr(torch.cat([wide.T, torch.diag(apart**0.5 * wide.norm(dim=1))]))
-    free, bias = Logistic((x @ basis[: x.shape[1]].to(x.dtype)).double().cpu(), y.cpu()).fit(
-        penalty, curvature
-    )
+    features = (x @ basis[: x.shape[1]].to(x.dtype)).double().cpu()
+    free, bias = Logistic(features, y.cpu()).fit(penalty, curvature)
     weights = torch.linalg.solve_triangular(triangle.cpu(), free, upper=True)
     return weights - weights.amin(dim=1, keepdim=True), bias

@@ -16,7 +16,7 @@ from jaxtyping import Int
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from tokmix_lens.stats.shared_words import Words
+from tokmix_lens.stats.shared_words import Links, Words
 
 Numbers = Int[np.ndarray, "n"]
 FEWEST_TO_SPLIT = 5
@@ -31,42 +31,41 @@ _LONGEST_TAG = 44
 _FEWEST_WORDS_BESIDE_A_TAG = 4
 
 
-def same_text(
-    texts: Sequence[Any], ids: Sequence[Any] | None = None, codes: Numbers | None = None
-) -> Numbers:
+def same_text(texts: Sequence[Any], ids: Sequence[Any] | None, class_ids: Numbers | None) -> Numbers:
     """A number for each text, which equal and nearly equal ones share.
 
     Args:
         texts: Strings, conversations or lists of token ids.
         ids: Each text's token ids as the model reads them, to join texts that are equal once they are cut.
-        codes: Each text's class number, so that a template which only one class uses is seen to be one.
+        class_ids: Each text's class number, so that a template which only one class uses is seen to be one.
     """
-    units = exact_repeats(texts)
+    clusters = exact_repeats(texts)
     if ids is not None:
-        units = joined(units, numbered(tuple(row) for row in ids))
-    codes = np.zeros(len(units), int) if codes is None else codes
+        clusters = joined(clusters, numbered(tuple(row) for row in ids))
+    class_ids = np.zeros(len(clusters), int) if class_ids is None else class_ids
     plain = [_plain(text) for text in texts]
     words = [_spaced(text) for text in plain]
     keys = [_key(each) or text for each, text in zip(words, plain, strict=True)]
-    units = _unless_unsplittable(units, numbered(keys), codes)
+    clusters = _unless_unsplittable(clusters, numbered(keys), class_ids)
 
     def without(strip: Callable[[str], str], fewest: int) -> Numbers:
         for i, text in enumerate(plain):
-            if (rest := strip(text).strip()) != text and len(
-                (own := _spaced(rest)).split(None, fewest)
-            ) >= fewest:
+            rest = strip(text).strip()
+            if rest != text and len((own := _spaced(rest)).split(None, fewest)) >= fewest:
                 plain[i], keys[i] = rest, _key(own)
         return numbered(keys)
 
-    units = _unless_unsplittable(units, without(_no_markers, 1), codes)
-    units = _unless_template(units, *_links(without(_no_tags, _FEWEST_WORDS_BESIDE_A_TAG)), codes, 0.1)
+    clusters = _unless_unsplittable(clusters, without(_no_markers, 1), class_ids)
+    untagged = without(_no_tags, _FEWEST_WORDS_BESIDE_A_TAG)
+    clusters = _unless_template(clusters, _links(untagged), class_ids, 0.1)
     index = Words(words)
-    units = _unless_template(units, *index.with_ends_added(), codes, 0.1)
-    rows, families = (
-        index.but_for_a_word()
-    )  # Where that word changes the label, it is a contrast and no copy.
-    units = _unless_template(units, rows, families * (codes.max(initial=0) + 1) + codes[rows], codes, 0.1)
-    return _unless_template(units, *index.mostly_shared(np.unique(units, return_index=True)[1]), codes, 0.05)
+    clusters = _unless_template(clusters, index.with_ends_added(), class_ids, 0.1)
+    rows, families = index.but_for_a_word()
+    # Where that word changes the label, it is a contrast and no copy.
+    families = families * (class_ids.max(initial=0) + 1) + class_ids[rows]
+    clusters = _unless_template(clusters, (rows, families), class_ids, 0.1)
+    one_of_each = np.unique(clusters, return_index=True)[1]
+    return _unless_template(clusters, index.mostly_shared(one_of_each), class_ids, 0.05)
 
 
 def exact_repeats(texts: Iterable[Any]) -> Numbers:
@@ -85,39 +84,39 @@ def joined(a: Numbers, b: Numbers) -> Numbers:
     return _connected(a, *_links(b))
 
 
-def _links(numbers: Numbers) -> tuple[Numbers, Numbers]:
+def _links(numbers: Numbers) -> Links:
     return np.arange(len(numbers)), numbers
 
 
-def _connected(units: Numbers, rows: Numbers, families: Numbers) -> Numbers:
-    """Join the units of all `rows` that are in one family."""
-    own, others = pd.factorize(units)[0], len(units) + pd.factorize(families)[0]
-    size = len(units) + len(families)
+def _connected(clusters: Numbers, rows: Numbers, families: Numbers) -> Numbers:
+    """Join the clusters of all `rows` that are in one family."""
+    own, others = pd.factorize(clusters)[0], len(clusters) + pd.factorize(families)[0]
+    size = len(clusters) + len(families)
     links = coo_array((np.ones(len(rows)), (own[rows], others)), shape=(size, size))
     return pd.factorize(connected_components(links, directed=False)[1][own])[0]
 
 
-def _unless_unsplittable(units: Numbers, families: Numbers, codes: Numbers) -> Numbers:
+def _unless_unsplittable(clusters: Numbers, families: Numbers, class_ids: Numbers) -> Numbers:
     """Join families, unless too little of a class is left: then what was ignored is what the texts say."""
-    merged = joined(units, families)
-    if (pd.Series(merged).groupby(codes).nunique() >= FEWEST_TO_SPLIT).all():
+    merged = joined(clusters, families)
+    if (pd.Series(merged).groupby(class_ids).nunique() >= FEWEST_TO_SPLIT).all():
         return merged
-    return _unless_template(units, *_links(families), codes, 1 / FEWEST_TO_SPLIT)
+    return _unless_template(clusters, _links(families), class_ids, 1 / FEWEST_TO_SPLIT)
 
 
-def _unless_template(
-    units: Numbers, rows: Numbers, families: Numbers, codes: Numbers, share: float
-) -> Numbers:
+def _unless_template(clusters: Numbers, links: Links, class_ids: Numbers, share: float) -> Numbers:
     """Join families, but none that holds more than `share` of a class, alone or through others."""
-    most = np.maximum(_ALWAYS_COPIES, share * pd.Series(units).groupby(codes).transform("nunique").to_numpy())
+    in_class = pd.Series(clusters).groupby(class_ids).transform("nunique").to_numpy()
+    most = np.maximum(_ALWAYS_COPIES, share * in_class)
 
     def too_large(rows: Numbers, families: Numbers) -> np.ndarray:
-        sizes = pd.Series(units[rows]).groupby([families, codes[rows]]).transform("nunique").to_numpy()
+        sizes = pd.Series(clusters[rows]).groupby([families, class_ids[rows]]).transform("nunique").to_numpy()
         return np.isin(families, families[sizes > most[rows]])
 
+    rows, families = links
     kept = ~too_large(rows, families)
-    merged = _connected(units, rows[kept], families[kept])
-    return pd.factorize(np.where(too_large(*_links(merged)), -1 - units, merged))[0]
+    merged = _connected(clusters, rows[kept], families[kept])
+    return pd.factorize(np.where(too_large(*_links(merged)), -1 - clusters, merged))[0]
 
 
 def _no_markers(text: str) -> str:

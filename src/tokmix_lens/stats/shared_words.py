@@ -28,9 +28,8 @@ class Words:
             ends.append(len(hashes))
         self._start, self._end = np.array(ends[:-1], int), np.array(ends[1:], int)
         # A polynomial hash modulo 2**64: a stretch's is a difference of two sums, moved back to power 0.
-        powers, self._inverse_powers = (
-            np.full(len(hashes) + 1, base, np.uint64).cumprod() for base in (_BASE, pow(_BASE, -1, 2**64))
-        )
+        powers = np.full(len(hashes) + 1, _BASE, np.uint64).cumprod()
+        self._inverse_powers = np.full(len(hashes) + 1, pow(_BASE, -1, 2**64), np.uint64).cumprod()
         self._sums = np.zeros(len(hashes) + 1, np.uint64)
         np.cumsum(np.array(hashes, np.int64).view(np.uint64) * powers[:-1], out=self._sums[1:])
 
@@ -42,9 +41,8 @@ class Words:
         for added in range(1, _MOST_WORDS_ADDED + 1):
             rows = np.flatnonzero(lengths - added >= max(added, _FEWEST_WORDS_KEPT))
             for before in range(added + 1):
-                found = known.get_indexer(
-                    self._hash(self._start[rows] + before, self._end[rows] - (added - before))
-                )
+                inner = self._hash(self._start[rows] + before, self._end[rows] - (added - before))
+                found = known.get_indexer(inner)
                 longer.append(rows[found >= 0])
                 shorter.append(whole.index.to_numpy()[found[found >= 0]])
         return np.concatenate(longer + shorter), np.concatenate(shorter + shorter)

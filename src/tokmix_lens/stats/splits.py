@@ -12,11 +12,11 @@ from tokmix_lens.data.labels import as_column
 from tokmix_lens.stats.same_text import FEWEST_TO_SPLIT, exact_repeats, joined, same_text
 
 PARTS = ("train", "validation", "test")
-_MOST_UNITS_BALANCED = 5000
+_MOST_CLUSTERS_BALANCED = 5000
 
 
 class Partition(NamedTuple):
-    """Each row's part and unit, and how many rows were joined to another for their text."""
+    """Each row's part and cluster, and how many rows were joined to another for their text."""
 
     parts: np.ndarray
     clusters: np.ndarray
@@ -26,21 +26,23 @@ class Partition(NamedTuple):
 def clusters_of(
     texts: Sequence[Any], groups: Any, ids: Sequence[Any] | None = None, codes: np.ndarray | None = None
 ) -> np.ndarray:
-    """Number the rows so that a group, and texts that `same_text` joins, share one: a unit."""
+    """Number the rows so that a group, and texts that `same_text` joins, share one: a cluster."""
     return with_groups(same_text(texts, ids, codes), groups)
 
 
-def with_groups(units: np.ndarray, groups: Any) -> np.ndarray:
-    """Join the units that share one of a user's `groups`, if there are any."""
-    return units if groups is None else joined(units, as_column(groups, len(units), "groups").factorize()[0])
+def with_groups(clusters: np.ndarray, groups: Any) -> np.ndarray:
+    """Join the clusters that share one of a user's `groups`, if there are any."""
+    if groups is None:
+        return clusters
+    return joined(clusters, as_column(groups, len(clusters), "groups").factorize()[0])
 
 
-def say_joined(units: np.ndarray, groups: Any, where: str = "") -> int:
+def say_joined(clusters: np.ndarray, groups: Any, where: str = "") -> int:
     """Say how many rows, or groups, were joined to another for their text."""
-    given = len(units) if groups is None else as_column(groups, len(units), "groups").nunique()
-    if (count := given - len(np.unique(units))) > 0:
+    given = len(clusters) if groups is None else as_column(groups, len(clusters), "groups").nunique()
+    if (count := given - len(np.unique(clusters))) > 0:
         warnings.warn(
-            f"{where}{count:,} of {given:,} {'texts' if given == len(units) else 'groups'} were joined to "
+            f"{where}{count:,} of {given:,} {'texts' if given == len(clusters) else 'groups'} were joined to "
             "another, since their text is the same or nearly so. They stay on one side of the split.",
             stacklevel=5,
         )
@@ -48,94 +50,93 @@ def say_joined(units: np.ndarray, groups: Any, where: str = "") -> int:
 
 
 def linked_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """From the units of their two words, number pairs so that those linked by shared words share one."""
+    """From the clusters of their two words, number pairs so that those linked by shared words share one."""
     return joined(np.append(first, second), np.tile(np.arange(len(first)), 2))[: len(first)]
 
 
-def halve_clusters(units: np.ndarray, codes: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """A mask of every other unit. Units take turns within each class, so that both sides get each class."""
-    table = pd.DataFrame({"unit": units, "code": codes}).iloc[random.permutation(len(units))]
-    first = table.drop_duplicates("unit")
-    return np.isin(units, first["unit"][first.groupby("code").cumcount() % 2 == 1])
+def halve_clusters(clusters: np.ndarray, class_ids: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """A mask of every other cluster. They take turns within each class, so both sides get each class."""
+    table = pd.DataFrame({"cluster": clusters, "class_id": class_ids}).iloc[random.permutation(len(clusters))]
+    first = table.drop_duplicates("cluster")
+    return np.isin(clusters, first["cluster"][first.groupby("class_id").cumcount() % 2 == 1])
 
 
 def draw_clusters(
-    units: np.ndarray, codes: np.ndarray, share: float, random: np.random.Generator
+    clusters: np.ndarray, class_ids: np.ndarray, share: float, random: np.random.Generator
 ) -> np.ndarray:
-    """A mask of whole units, drawn so that each class keeps about `share` of its rows."""
-    table = pd.DataFrame({"unit": units, "code": codes}).iloc[random.permutation(len(units))]
-    each = table.groupby("unit")["code"].agg(["first", "size"])
+    """A mask of whole clusters, drawn so that each class keeps about `share` of its rows."""
+    table = pd.DataFrame({"cluster": clusters, "class_id": class_ids}).iloc[random.permutation(len(clusters))]
+    each = table.groupby("cluster")["class_id"].agg(["first", "size"])
     each = each.iloc[random.permutation(len(each))]
     sizes = each.groupby("first")["size"]
     before = sizes.cumsum() - each["size"]
-    return np.isin(units, each.index[before < share * sizes.transform("sum")])
+    return np.isin(clusters, each.index[before < share * sizes.transform("sum")])
 
 
-def shuffled_labels(codes: np.ndarray, units: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Labels that say nothing of their rows. If each unit has one label, it still has."""
-    _, first, inverse = np.unique(units, return_index=True, return_inverse=True)
-    if (codes[first][inverse] == codes).all():
-        return random.permutation(codes[first])[inverse]
-    return random.permutation(codes)
+def shuffled_labels(class_ids: np.ndarray, clusters: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Labels that say nothing of their rows. If each cluster has one label, it still has."""
+    _, first, inverse = np.unique(clusters, return_index=True, return_inverse=True)
+    if (class_ids[first][inverse] == class_ids).all():
+        return random.permutation(class_ids[first])[inverse]
+    return random.permutation(class_ids)
 
 
 def subsample(table: pd.DataFrame, max_rows: int | None, seed: int) -> pd.DataFrame:
     """About `max_rows` of a labelled table, with groups whole and the classes in proportion."""
     if max_rows is None or len(table) <= max_rows:
         return table.reset_index(drop=True)
-    codes = table["label"].factorize()[0]
-    units = clusters_of(table["text"].tolist(), table.get("group"), codes=codes)
-    kept = draw_clusters(units, codes, max_rows / len(table), np.random.default_rng(seed))
+    class_ids = table["label"].factorize()[0]
+    clusters = clusters_of(table["text"].tolist(), table.get("group"), None, class_ids)
+    kept = draw_clusters(clusters, class_ids, max_rows / len(table), np.random.default_rng(seed))
     return table[kept].reset_index(drop=True)
 
 
 def partition(
     texts: Sequence[Any],
     classes: np.ndarray,
-    codes: np.ndarray,
+    class_ids: np.ndarray,
     groups: Any,
     seed: int,
     ids: Sequence[Any] | None = None,
 ) -> Partition:
     """About 60% train, 20% validation and 20% test, with the classes in proportion and clusters whole."""
-    units = clusters_of(texts, groups, ids, codes)
-    sizes = pd.Series(units).groupby(codes).nunique()
+    clusters = clusters_of(texts, groups, ids, class_ids)
+    sizes = pd.Series(clusters).groupby(class_ids).nunique()
     if sizes.min() < FEWEST_TO_SPLIT:
         raise ValueError(
             f"Each class needs at least {FEWEST_TO_SPLIT} different texts or groups to be split three ways, "
             f"but {classes.tolist()[sizes.idxmin()]!r} has {sizes.min()}. Texts that are nearly equal, or "
             "equal once they are cut to max_length, count as one. Add texts, or drop that class."
         )
-    # Balancing units one by one is slow, and thousands of them balance by chance. But a seed's split must
+    # Balancing clusters one by one is slow, and thousands of them balance by chance. But a seed's split must
     # not change, so data without near repeats are always balanced one by one.
-    if _MOST_UNITS_BALANCED < units.max() < with_groups(exact_repeats(texts), groups).max():
-        parts = _drawn_parts(units, codes, seed)
+    if _MOST_CLUSTERS_BALANCED < clusters.max() < with_groups(exact_repeats(texts), groups).max():
+        parts = _drawn_parts(clusters, class_ids, seed)
     else:
-        parts = _balanced_parts(units, codes, seed)
+        parts = _balanced_parts(clusters, class_ids, seed)
     for part in PARTS:
-        if absent := set(range(len(classes))) - set(codes[parts == part]):
+        if absent := set(range(len(classes))) - set(class_ids[parts == part]):
             raise ValueError(
                 f"With groups kept whole, class {classes.tolist()[min(absent)]!r} has no {part} rows. "
                 "Use smaller groups, or another seed."
             )
-    return Partition(parts, units, say_joined(units, groups))
+    return Partition(parts, clusters, say_joined(clusters, groups))
 
 
-def _balanced_parts(units: np.ndarray, codes: np.ndarray, seed: int) -> np.ndarray:
-    folds = StratifiedKFold if len(set(units)) == len(units) else StratifiedGroupKFold
-    parts = np.empty(len(units), dtype=object)
+def _balanced_parts(clusters: np.ndarray, class_ids: np.ndarray, seed: int) -> np.ndarray:
+    splitter = StratifiedKFold if len(set(clusters)) == len(clusters) else StratifiedGroupKFold
+    parts = np.empty(len(clusters), dtype=object)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The groups parameter is ignored")
-        for fold, (_, rows) in enumerate(
-            folds(5, shuffle=True, random_state=seed).split(codes, codes, units)
-        ):
+        folds = splitter(5, shuffle=True, random_state=seed).split(class_ids, class_ids, clusters)
+        for fold, (_, rows) in enumerate(folds):
             parts[rows] = PARTS[max(0, fold - 2)]
     return parts
 
 
-def _drawn_parts(units: np.ndarray, codes: np.ndarray, seed: int) -> np.ndarray:
-    random, parts = np.random.default_rng(seed), np.full(len(units), "train", dtype=object)
+def _drawn_parts(clusters: np.ndarray, class_ids: np.ndarray, seed: int) -> np.ndarray:
+    random, parts = np.random.default_rng(seed), np.full(len(clusters), "train", dtype=object)
     for part, share in (("test", 1 / 5), ("validation", 1 / 4)):
         rest = np.flatnonzero(parts == "train")
-        parts[rest[draw_clusters(units[rest], codes[rest], share, random)]] = part
+        parts[rest[draw_clusters(clusters[rest], class_ids[rest], share, random)]] = part
     return parts

@@ -12,7 +12,7 @@ from tokmix_lens.data.tasks import cleaned_task
 from tokmix_lens.stats.splits import clusters_of, halve_clusters, say_joined
 
 _FEWEST = 4
-Reader = Callable[[list[str]], list[Any]]
+Tokenise = Callable[[list[str]], list[Any]]
 
 
 class Split(NamedTuple):
@@ -25,7 +25,7 @@ class Split(NamedTuple):
 
 
 def split_task(
-    name: str, task: Any, n_train: int, n_test: int, seed: int, read: Reader | None = None
+    name: str, task: Any, n_train: int, n_test: int, seed: int, read: Tokenise | None = None
 ) -> Split:
     """At most this many rows on each side, as evenly from the two classes as they allow.
 
@@ -48,8 +48,8 @@ def split_task(
     sides = _sides(table, sizes, seed)
     # Reading all of a large task is slow, so that is done only if the rows that were drawn hold twins.
     drawn = pd.concat(sides)
-    if len(drawn) and len(set(_units(drawn, read))) < drawn["group"].nunique():
-        table = table.assign(group=_units(table, read))
+    if len(drawn) and len(set(_clusters(drawn, read))) < drawn["group"].nunique():
+        table = table.assign(group=_clusters(table, read))
         say_joined(table["group"].to_numpy(), given, f"Task {name!r}: ")
         sides = _sides(table, sizes, seed)
     if shifted and (left_out := _leaking(table).sum()):
@@ -71,7 +71,7 @@ def split_task(
     return Split(train, test, shifted)
 
 
-def _units(table: pd.DataFrame, read: Reader | None) -> np.ndarray:
+def _clusters(table: pd.DataFrame, read: Tokenise | None) -> np.ndarray:
     texts = table["text"].tolist()
     return clusters_of(texts, table["group"], read(texts) if read else None, table["label"].factorize()[0])
 

@@ -58,9 +58,8 @@ def fit(
     now = start or Fit(torch.zeros_like(weight), torch.zeros_like(weight[..., :1]))
 
     def objective(at: Fit, logits: Tensor) -> Tensor:
-        return (weight * softplus(-sign * logits) + at.coefficients * (logits - at.intercept) / 2).sum(
-            dim=-1, keepdim=True
-        )
+        terms = weight * softplus(-sign * logits) + at.coefficients * (logits - at.intercept) / 2
+        return terms.sum(dim=-1, keepdim=True)
 
     logits = now.logits(kernel)
     value = objective(now, logits)
@@ -84,10 +83,8 @@ def _newton_target(kernel: Kernel, sign: Tensor, weight: Tensor, logits: Tensor)
     """The minimum of the quadratic model: `(I + W K) a + W b = W f + g`, where `a` sums to 0."""
     wrong = torch.sigmoid(-sign * logits)
     curvature = weight * (wrong * (1 - wrong)).clamp(min=1e-30)
-    root, sides = (
-        curvature.sqrt()[..., None],
-        torch.stack([curvature * logits + weight * sign * wrong, curvature], dim=-1),
-    )
+    root = curvature.sqrt()[..., None]
+    sides = torch.stack([curvature * logits + weight * sign * wrong, curvature], dim=-1)
     system = (root * kernel).mul_(root.mT)
     system.diagonal(dim1=-2, dim2=-1).add_(1)
     scaled = torch.where(root > 0, sides / root, 0)
@@ -107,10 +104,9 @@ def cross_validated(kernel: Float[Tensor, "draws n n"], y: Bool[Tensor, "n"]) ->
 
 def _cross_validated(kernel: Float[Tensor, "draws n n"], y: Bool[Tensor, "n"]) -> Fit:
     splits = StratifiedKFold(min(5, int(y.sum()), int((~y).sum()))).split(y.numpy(), y.numpy())
+    folds = [np.isin(np.arange(len(y)), kept) for kept, _ in splits]
     # The last problem has every row, so that the refit comes with the path.
-    used = torch.tensor(
-        np.array([*(np.isin(np.arange(len(y)), kept) for kept, _ in splits), np.ones(len(y), bool)])
-    )
+    used = torch.tensor(np.array([*folds, np.ones(len(y), bool)]))
     kernel, used, held = kernel[:, None], used.expand(len(kernel), -1, -1), ~used[:-1]
     found, path, accuracies = None, [], []
     for c in _STRENGTHS:
