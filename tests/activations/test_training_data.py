@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.activations.shuffle import one_epoch
-from tokmix_lens.activations.training_data import _Table, feed_of, held_out_rows
+from tokmix_lens.activations.training_data import _RandomAccess, feed_of, held_out_rows
 
 
 def first_batches(feed, n, batch_size, done=0):
@@ -17,10 +17,10 @@ def first_batches(feed, n, batch_size, done=0):
 
 
 @given(n=st.integers(1, 100_000), capacity=st.integers(50, 40_000))
-def test_an_epoch_has_every_row_once_in_piles_that_fit(n, capacity):
-    piles = list(one_epoch(n, 1, 4 * capacity, 0, 0))
-    assert np.array_equal(np.sort(np.concatenate(piles)), np.arange(n))
-    assert max(map(len, piles)) <= capacity * 1.001 + 1
+def test_an_epoch_has_every_row_once_in_chunks_that_fit(n, capacity):
+    chunks = [chunk.read() for chunk in one_epoch(np.copy, n, capacity=capacity, seed=0)]
+    assert np.array_equal(np.sort(np.concatenate(chunks)), np.arange(n))
+    assert max(map(len, chunks)) <= capacity * 1.001 + 1
 
 
 @given(n=st.integers(4, 300), batch_size=st.integers(1, 90), done=st.integers(0, 9), listed=st.booleans())
@@ -64,7 +64,7 @@ def test_bad_data(data, message):
 def test_rows_that_are_moved_to_the_device_give_the_same_batches(plain, tmp_path, monkeypatch):
     store = tml.capture(plain, tiny.corpus(30), 1, pool="tokens", to=tmp_path, shard_tokens=200)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10**9, 10**9))
-    table = _Table(store, None)
+    table = _RandomAccess(store, None)
     table.move_if_small(torch.device("cpu"))
     assert isinstance(table.data, torch.Tensor)
     torch.testing.assert_close(

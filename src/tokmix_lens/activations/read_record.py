@@ -6,14 +6,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tokmix_lens.activations.text_hashes import Hashes, text_hashes
+from tokmix_lens.activations.text_hashes import Hashes, add_up
 
 Mark = Float[Tensor, "8"]
+"""A few numbers that tell one part of the data from another."""
 END = torch.zeros(8)
 """The mark that follows the last part."""
 
 
-class Trail:
+class ReadRecord:
     """A mark for each part that has been read, in order, and the texts that those parts held."""
 
     def __init__(self) -> None:
@@ -45,7 +46,7 @@ class Trail:
 
     def hashes(self) -> Hashes:
         """Of the texts that have been read."""
-        return text_hashes(self.texts)
+        return np.unique(add_up(self.texts))
 
     def _check(self, number: int) -> None:
         if number < len(self._expected):
@@ -62,6 +63,5 @@ def mark_of_key(key: str) -> Mark:
 def mark_of_rows(rows: Float[Tensor, "n d_model"]) -> Mark:
     """For a part that is known only by its rows, which a live model rounds a little differently each time."""
     weights = torch.from_numpy(np.random.default_rng(len(rows)).standard_normal((len(END), len(rows))))
-    return (weights - weights.mean(dim=1, keepdim=True)).float() @ rows[:, :: max(1, rows.shape[1] // 8)].sum(
-        1
-    )
+    sums = rows[:, :: max(1, rows.shape[1] // 8)].sum(dim=1)
+    return (weights - weights.mean(dim=1, keepdim=True)).float() @ sums

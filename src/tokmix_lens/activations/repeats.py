@@ -31,9 +31,8 @@ class Marks:
     def find(self, rows: Float[Tensor, "m d_model"]) -> Int[np.ndarray, "m"]:
         """For each of these rows, the number of a marked one that it repeats, or -1."""
         distinct, first = np.unique(self._marks, axis=0, return_index=True)
-        return np.append(first, -1)[
-            KDTree(distinct).query(self._of(rows), distance_upper_bound=self._near)[1]
-        ]
+        _, nearest = KDTree(distinct).query(self._of(rows), distance_upper_bound=self._near)
+        return np.append(first, -1)[nearest]
 
     def numbers(self) -> Int[np.ndarray, "n"]:
         """A number for each row, which its repeats share."""

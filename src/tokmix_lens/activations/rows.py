@@ -1,7 +1,7 @@
 """Activations in memory."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, serve
-from tokmix_lens.activations.text_hashes import WholeTexts, sums_in_parts
+from tokmix_lens.activations.shuffle import MEMORY, one_epoch, pile_rows, shuffled_batches
+from tokmix_lens.activations.text_hashes import WholeTexts
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import size_text
 from tokmix_lens.core.origin import Origin
@@ -29,8 +29,7 @@ class Activations(Summarised):
     `n_truncated` says how many texts were cut to fit.
     """
 
-    _picked_from: WholeTexts | None = None
-    _own_texts: WholeTexts | None = None
+    _is_selection = False
 
     def __init__(
         self,
@@ -79,11 +78,11 @@ class Activations(Summarised):
                 raise IndexError("Activations are indexed by row alone. Index .tensor to select columns.")
             key = key[0]
         chosen = _row_numbers(key, len(self))
-        picked = Activations(
-            self.take(chosen), self.origin, self.pool, self._describe(chosen), self.n_truncated
-        )
-        picked._picked_from = self._whole_texts()
-        return picked
+        tensor, rows = self.take(chosen), self._describe(chosen).reset_index(drop=True)
+        selection = Activations(tensor, self.origin, self.pool, rows, self.n_truncated)
+        selection._whole_texts = self._whole_texts
+        selection._is_selection = True
+        return selection
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.tensor.numpy(), dtype=dtype, copy=copy)
@@ -126,32 +125,35 @@ class Activations(Summarised):
             numbered: Yield `(tensor, row numbers)`, to look up labels or `.rows`.
         """
         check_count("batch_size", batch_size)
-        groups = one_epoch(len(self), self.origin.d_model, check_count("memory", memory), seed, 0)
-        piles = (Pile(len(group), lambda g=group: (self.take(g), torch.from_numpy(g))) for group in groups)  # type: ignore[misc]
-        return (batch if numbered else batch[0] for batch in serve(piles, batch_size, seed))
+        capacity = pile_rows(self.origin.d_model, check_count("memory", memory))
+
+        def shuffled(take: Callable[[Numbers], Tensor]) -> Iterator[Tensor]:
+            return shuffled_batches(
+                one_epoch(take, len(self), capacity=capacity, seed=seed), batch_size, seed
+            )
+
+        rows = shuffled(self.take)
+        return zip(rows, shuffled(torch.from_numpy), strict=True) if numbered else rows
 
     def by_text(self) -> tuple[Numbers, Numbers | None]:
-        """Where each text's rows end once they are grouped by text, and the order that groups them."""
+        # Where each text's rows end once they are grouped by text, and the order that groups them.
         text = self.rows["text"].factorize()[0]
         return np.bincount(text).cumsum(), np.argsort(text, kind="stable")
 
-    def text_sums(self) -> Iterator[pd.Series]:
-        """Each text's hash, in parts. No activation is read."""
-        if self._picked_from is None:
-            return sums_in_parts(self._describe, len(self))
-        return iter([self._picked_from.of(self.rows["text"])])
+    def text_hashes(self) -> pd.Series:
+        # By the text's number. A text counts whole, even if only some of its rows were selected.
+        hashes = self._whole_texts.hashes
+        return hashes[hashes.index.isin(self.rows["text"])] if self._is_selection else hashes
 
+    @cached_property
     def _whole_texts(self) -> WholeTexts:
-        """Shared by all that is picked from these rows. It does not keep their activations alive."""
-        if self._picked_from is None and self._own_texts is None:
-            self._own_texts = WholeTexts(partial(sums_in_parts, self._describer(), len(self)))
-        return self._picked_from or self._own_texts  # type: ignore[return-value]
+        """Shared by every selection from these rows."""
+        return WholeTexts(self._describe, len(self))
 
-    def _describer(self) -> Callable[[Numbers], pd.DataFrame]:
+    @property
+    def _describe(self) -> Callable[[Numbers], pd.DataFrame]:
+        """Gives a part of `.rows`. Whatever holds it does not keep the activations in memory."""
         return self._rows.take
-
-    def _describe(self, numbers: Numbers) -> pd.DataFrame:
-        return self._rows.iloc[numbers].reset_index(drop=True)
 
 
 def _row_numbers(key: Any, n: int) -> Numbers:

@@ -63,15 +63,13 @@ def write_shard(
 ) -> None:
     """Write a shard whole or not at all. `key` names the tokens that it was computed from."""
     tensors = columns | {"rows": rows, "checks": _checksums(rows)}
-    saving.write_file(
-        shard_path(folder, number), safetensors.torch.save(tensors, {"key": key, "columns": _crc(columns)})
-    )
+    metadata = {"key": key, "columns": _crc(columns)}
+    saving.write_file(shard_path(folder, number), safetensors.torch.save(tensors, metadata))
 
 
 def _crc(columns: dict[str, Tensor]) -> str:
-    return str(
-        zlib.crc32(b"".join(name.encode() + columns[name].numpy().tobytes() for name in sorted(columns)))
-    )
+    content = b"".join(name.encode() + columns[name].numpy().tobytes() for name in sorted(columns))
+    return str(zlib.crc32(content))
 
 
 def _checksums(rows: Float[Tensor, "n d_model"]) -> Int[Tensor, "n"]:

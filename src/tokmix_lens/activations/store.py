@@ -1,7 +1,8 @@
 """Activations on disk."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -64,13 +65,10 @@ class Store(Activations):
         return rows
 
     def parts(self) -> Iterator[Activations]:
-        return (self[start:end] for start, end in zip(self._starts, self._starts[1:], strict=False))
+        return (self[start:end] for start, end in pairwise(self._starts))
 
     def by_text(self) -> tuple[Numbers, None]:
         return self._text_ends, None
-
-    def _describer(self) -> Callable[[Numbers], pd.DataFrame]:
-        return self._describe
 
     def _describe(self, numbers: Numbers) -> pd.DataFrame:
         ascending, back = np.unique(numbers, return_inverse=True)

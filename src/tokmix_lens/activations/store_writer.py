@@ -14,10 +14,9 @@ from tokmix_lens.activations.rows import Numbers
 from tokmix_lens.activations.shards import PATTERN, Shard, shard_path, write_shard
 from tokmix_lens.activations.store import KIND, column_names
 from tokmix_lens.core import saving
-from tokmix_lens.core.messages import size_text
+from tokmix_lens.core.messages import argument, size_text
 from tokmix_lens.core.origin import Origin
 
-_REMEDY = "For a new capture, choose another folder or pass overwrite=True."
 _SPARE_BYTES = 2**24
 
 
@@ -25,39 +24,35 @@ def prepare(
     folder: Path,
     origin: Origin,
     settings: dict[str, Any],
-    witness: Float[Tensor, "n d_model"],
+    first_rows: Float[Tensor, "n d_model"],
     overwrite: bool,
 ) -> None:
     """Mark a folder as an unfinished store, or check that the one there was captured in the same way.
 
-    `witness` is the first few rows, just computed. It shows what an origin misses, such as another hook.
+    `first_rows` are a few rows, just computed. They show what an origin misses, such as another hook.
     """
     saving.check_target(folder, KIND)
     if any(folder.glob(PATTERN)) and not overwrite:
         _, fields, tensors = saving.read(folder)
         earlier, stored = Origin.from_json(fields["origin"]), tensors["witness"]
-        earlier.check_place(origin, f"The store in {folder}", _REMEDY)
+        earlier.check_place(origin, f"The store in {folder}", _remedy())
         was, now = ({"dtype": o.dtype, "weights": o.processing} | o.tokenisation for o in (earlier, origin))
         # Whether any text is a chat is known only at the end. Another packing may read these texts alike,
         # and where it does not, the shards' hashes differ.
         for name in sorted(now.keys() - {"chat", "pack"}):
             if was.get(name) != now[name]:
                 raise FileExistsError(
-                    f"{folder} was captured with {name}={was.get(name)!r}, not {now[name]!r}. Repeat that to "
-                    f"go on. {_REMEDY}"
+                    f"{folder} was captured with {argument(name)}{was.get(name)!r}, not {now[name]!r}. "
+                    f"Repeat that to go on. {_remedy()}"
                 )
         tolerance = 0.05 if origin.dtype.endswith("16") else 1e-3
-        if stored.shape != witness.shape or (stored - witness).norm() > tolerance * witness.norm():
+        if stored.shape != first_rows.shape or (stored - first_rows).norm() > tolerance * first_rows.norm():
             raise _other(folder, _other_packing(fields, origin) + "texts, weights or hooks")
     else:
         # A new name disowns the old shards before they are deleted, should this be killed in between.
-        fields = {
-            "complete": False,
-            "origin": origin.to_json(),
-            "name": uuid.uuid4().hex[:8],
-            "settings": settings,
-        }
-        saving.write(folder, saving.Saved(KIND, fields, {"witness": witness}))
+        name = uuid.uuid4().hex[:8]
+        fields = {"complete": False, "origin": origin.to_json(), "name": name, "settings": settings}
+        saving.write(folder, saving.Saved(KIND, fields, {"witness": first_rows}))
         for path in folder.glob(PATTERN):
             path.unlink()
     saving.sweep_drafts(folder)
@@ -128,13 +123,17 @@ class Writer:
         saving.write(self.folder, saving.Saved(KIND, fields, self._tensors | tensors))
 
 
+def _remedy() -> str:
+    return f"For a new capture, choose another folder or pass {argument('overwrite', True)}."
+
+
 def _other_packing(fields: dict[str, Any], origin: Origin) -> str:
     was = fields["origin"]["tokenisation"].get("pack")
-    return "" if was == origin.reading.pack else f"packing (pass pack={was!r} to go on) or other "
+    return "" if was == origin.reading.pack else f"packing (pass {argument('pack', was)} to go on) or other "
 
 
 def _other(folder: Path, what: str) -> FileExistsError:
-    return FileExistsError(f"{folder} holds a capture from other {what}. {_REMEDY}")
+    return FileExistsError(f"{folder} holds a capture from other {what}. {_remedy()}")
 
 
 def check_disk(folder: Path, needed: int) -> None:
@@ -144,5 +143,5 @@ def check_disk(folder: Path, needed: int) -> None:
         raise OSError(
             f"The capture needs about {size_text(needed + _SPARE_BYTES)} more in {folder}, and "
             f"{size_text(free)} is free. Make room and run it again, which keeps the shards already written; "
-            "or set max_tokens=."
+            f"or set {argument('max_tokens')}."
         )

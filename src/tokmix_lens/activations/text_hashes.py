@@ -4,13 +4,15 @@ A text's hash is the sum of a hash of each token with its position. So it can be
 order, and a text that was cut for training is found among the running sums of the whole one.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
 Hashes = Int[np.ndarray, "n"]
+_ROWS_AT_ONCE = 2**22
 
 
 def sums_by_text(rows: pd.DataFrame) -> pd.Series:
@@ -22,30 +24,23 @@ def sums_by_text(rows: pd.DataFrame) -> pd.Series:
     return pd.Series(terms).groupby(rows["text"].to_numpy()).sum()
 
 
+def add_up(parts: Sequence[pd.Series]) -> pd.Series:
+    """Each text's hash, from the sums of rows that came in several parts."""
+    return pd.concat(parts).groupby(level=0).sum() if parts else pd.Series([], dtype=np.int64)
+
+
 class WholeTexts:
-    """The hashes of the texts that some rows were picked from. They are computed when first needed."""
+    """The texts of `n` rows, of which `describe` gives any part of `.rows`."""
 
-    def __init__(self, sums: Callable[[], Iterable[pd.Series]]) -> None:
-        self._sums = sums
-        self._hashes: pd.Series | None = None
+    def __init__(self, describe: Callable[[np.ndarray], pd.DataFrame], n: int) -> None:
+        self._describe, self._n = describe, n
 
-    def of(self, texts: pd.Series) -> pd.Series:
-        """Those of the texts with these numbers."""
-        if self._hashes is None:
-            self._hashes = pd.concat(self._sums()).groupby(level=0).sum()
-        return self._hashes[self._hashes.index.isin(texts)]
-
-
-def sums_in_parts(describe: Callable[[np.ndarray], pd.DataFrame], n: int) -> Iterator[pd.Series]:
-    """`sums_by_text` of `n` rows, a few million at a time."""
-    for start in range(0, n, 2**22):
-        yield sums_by_text(describe(np.arange(start, min(start + 2**22, n))))
-
-
-def text_hashes(parts: Iterable[pd.Series]) -> Hashes:
-    """The distinct hashes of texts whose rows came in several parts."""
-    parts = list(parts)
-    return np.unique(pd.concat(parts).groupby(level=0).sum()) if parts else np.empty(0, np.int64)
+    @cached_property
+    def hashes(self) -> pd.Series:
+        """By the text's number."""
+        starts = range(0, self._n, _ROWS_AT_ONCE)
+        parts = (np.arange(start, min(start + _ROWS_AT_ONCE, self._n)) for start in starts)
+        return add_up([sums_by_text(self._describe(numbers)) for numbers in parts])
 
 
 def known_tokens(rows: Sequence[Sequence[int]], known: Hashes) -> Int[np.ndarray, "texts"]:

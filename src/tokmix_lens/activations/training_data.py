@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from tokmix_lens.activations.live import Live
 from tokmix_lens.activations.outsized import shortened, usual_norm, without_outsized
-from tokmix_lens.activations.read_record import END, Mark, Trail, mark_of_key, mark_of_rows
+from tokmix_lens.activations.read_record import END, ReadRecord, mark_of_key, mark_of_rows
 from tokmix_lens.activations.rows import Activations, Numbers, read_rows
-from tokmix_lens.activations.shuffle import MEMORY, Pile, one_epoch, pile_rows, serve
-from tokmix_lens.activations.text_hashes import sums_by_text, text_hashes
+from tokmix_lens.activations.shuffle import MEMORY, Chunk, one_epoch, pile_rows, shuffled_batches
+from tokmix_lens.activations.text_hashes import sums_by_text
 from tokmix_lens.core.checks import check_finite
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.torchrun import ALONE, Ranks
@@ -38,17 +38,19 @@ class Feed:
     """Never trained on. They don't depend on the seed, so runs on the same data can be compared."""
     sample: Rows
     """Some of the training rows, for statistics."""
-    piles: Callable[[int], Iterator[Pile]]
+    chunks: Callable[[int], Iterator[Chunk]]
     """For a seed, epoch after epoch. It ends only if the data can't be read again."""
-    trail: Trail
+    trail: ReadRecord
     """What has been read."""
 
     def batches(self, batch_size: int, seed: int, done: int, device: torch.device) -> Iterator[Rows]:
         """Full batches, from the one after the first `done`."""
-        piles = (Pile(p.size, lambda p=p: (p.read()[0].to(device),)) for p in self.piles(seed))  # type: ignore[misc]
-        return (
-            rows for (rows,) in serve(piles, batch_size, seed, done * batch_size) if len(rows) == batch_size
-        )
+
+        def moved(chunk: Chunk) -> Chunk:
+            return Chunk(chunk.size, lambda: chunk.read().to(device))
+
+        batches = shuffled_batches(map(moved, self.chunks(seed)), batch_size, seed, done * batch_size)
+        return (rows for rows in batches if len(rows) == batch_size)
 
 
 class Standardiser:
@@ -80,9 +82,9 @@ class Standardiser:
 
     def __call__(self, rows: Rows) -> Rows:
         rows = self._as_seen(rows.to(self.centre.device))
-        return ((rows if self._usual is None else shortened(rows, self._usual)) - self.centre).div_(
-            self.scale
-        )
+        if self._usual is not None:
+            rows = shortened(rows, self._usual)
+        return (rows - self.centre).div_(self.scale)
 
     def _as_seen(self, rows: Rows) -> Rows:
         rows = rows if self._clip is None else rows.clamp(-self._clip, self._clip)
@@ -101,21 +103,21 @@ def feed_of(
     Activations that fill under a third of a GPU `device`'s free memory are moved there once.
     """
     if isinstance(data, Activations | Tensor | np.ndarray):
-        table = _Table(data, held_out)
+        table = _RandomAccess(data, held_out)
         if device is not None and device.type == "cuda":
             table.move_if_small(device)
         return table.feed(memory)
     if isinstance(data, Live):
         return _sequential(partial(_computed, data, ranks), data.repeatable, held_out, data.digest())
     if isinstance(data, Iterable) and not isinstance(data, str | dict) and not hasattr(data, "columns"):
-        return _sequential(lambda: _gathered(data, memory), not isinstance(data, Iterator), held_out)
+        return _sequential(partial(_gathered, data, memory), not isinstance(data, Iterator), held_out)
     raise TypeError(
         f"{_WHAT} must be Activations of one site, a tensor, a stream or an iterable of batches, but are a "
         f"{type(data).__name__}. Use capture or stream for texts, and load for a store's folder."
     )
 
 
-class _Table:
+class _RandomAccess:
     """Rows that can be read in any order, less those held out."""
 
     def __init__(self, data: Activations | Tensor | np.ndarray, held_out: Any) -> None:
@@ -130,33 +132,34 @@ class _Table:
         self.held_out = self._take(held) if held_out is None else _flat(held_out, self.origin, self.width)
         self.size, self._skips = len(self.data) - len(held), held - np.arange(len(held))
 
-    def read(self, numbers: Numbers) -> tuple[Rows]:
+    def read(self, numbers: Numbers) -> Rows:
         """Rows by their number among those that are not held out."""
-        return (self._take(numbers + np.searchsorted(self._skips, numbers, side="right")),)
+        return self._take(numbers + np.searchsorted(self._skips, numbers, side="right"))
 
     def move_if_small(self, device: torch.device) -> None:
-        if (
-            isinstance(self.data, Activations)
-            and 3 * 4 * len(self.data) * self.width < torch.cuda.mem_get_info(device)[0]
-        ):
+        n_bytes = 4 * len(self.data) * self.width
+        if isinstance(self.data, Activations) and 3 * n_bytes < torch.cuda.mem_get_info(device)[0]:
             rows, start = torch.empty(self.data.shape, dtype=torch.float32, device=device), 0
             for part in self.data.parts():
-                rows[start : start + len(part)], start = part.tensor, start + len(part)
+                rows[start : start + len(part)] = part.tensor
+                start += len(part)
             self.data = rows
 
     def sample(self) -> Rows:
         chosen = np.random.default_rng(0).choice(self.size, min(self.size, SAMPLE_ROWS), replace=False)
-        return self.read(np.sort(chosen))[0]
+        return self.read(np.sort(chosen))
 
     def feed(self, memory: int) -> Feed:
-        def piles(seed: int) -> Iterator[Pile]:
-            for epoch in itertools.count():
-                for numbers in one_epoch(self.size, self.width, memory, seed, epoch):
-                    yield Pile(len(numbers), partial(self.read, numbers))
+        capacity = pile_rows(self.width, memory)
 
-        trail = Trail()
-        trail.texts += self._given.text_sums() if isinstance(self._given, Activations) else ()
-        return Feed(self.origin, self.held_out, self.sample(), piles, trail)
+        def chunks(seed: int) -> Iterator[Chunk]:
+            for epoch in itertools.count():
+                yield from one_epoch(self.read, self.size, capacity=capacity, seed=seed, epoch=epoch)
+
+        record = ReadRecord()
+        if isinstance(self._given, Activations):
+            record.texts.append(self._given.text_hashes())
+        return Feed(self.origin, self.held_out, self.sample(), chunks, record)
 
     def _take(self, numbers: Numbers) -> Rows:
         return self.data.take(numbers) if isinstance(self.data, Activations) else self.data[numbers]
@@ -178,85 +181,83 @@ def held_out_rows(data: Activations | Tensor) -> Numbers:
     return np.sort(random.choice(len(data), quota, replace=False))
 
 
-class _Part(NamedTuple):
-    """A piece of data that comes in one order. Only `run` may cost a pass of the model."""
-
-    size: int
-    run: Callable[[], Any]
-    mark: Mark
-    texts: Callable[[], pd.Series | None]
-
-
-_Parts = Iterator[_Part]
+_Parts = Iterator[tuple[int, Callable[[], Any]]]
+"""Data that comes in one order: each part's size, and a call for its rows, which may run the model."""
 
 
 def _sequential(
-    parts: Callable[[], _Parts], repeatable: bool, held_out: Any, digest: str | None = None
+    parts: Callable[[ReadRecord | None], _Parts], repeatable: bool, held_out: Any, digest: str | None = None
 ) -> Feed:
-    """Data that comes in one order. The first part gives the held-out rows and the sample."""
-    trail = Trail()
-    trail.add(END if digest is None else mark_of_key(digest))
+    """The first part gives the held-out rows and the sample. Only the first pass is recorded."""
+    record = ReadRecord()
+    record.add(END if digest is None else mark_of_key(digest))
 
-    def noted() -> _Parts:
-        for part in parts():
-            trail.add(part.mark, part.texts())
-            yield part
-        if repeatable or trail.expects_more:
-            trail.add(END)
+    def recorded() -> _Parts:
+        yield from parts(record)
+        if repeatable or record.expects_more:
+            record.add(END)
 
-    first_pass = noted()
-    first = next(first_pass, None)
+    first_pass = recorded()
+    _, first = next(first_pass, (0, None))
     if first is None:
         raise ValueError(
             "The training data gave no rows. If it is a generator that was used up, make it again."
         )
-    table = _Table(first.run(), held_out)
+    table = _RandomAccess(first(), held_out)
 
-    def piles(seed: int) -> Iterator[Pile]:
-        later_passes = (itertools.islice(parts(), 1, None) for _ in itertools.count())
-        for rest in itertools.chain([first_pass], later_passes if repeatable else ()):
-            yield Pile(table.size, partial(table.read, np.arange(table.size)))
-            for part in rest:
-                yield Pile(part.size, lambda run=part.run: (_flat(run(), table.origin, table.width),))  # type: ignore[misc]
+    def checked(run: Callable[[], Any]) -> Rows:
+        return _flat(run(), table.origin, table.width)
 
-    return Feed(table.origin, table.held_out, table.sample(), piles, trail)
+    def one_pass(rest: _Parts) -> Iterator[Chunk]:
+        yield Chunk(table.size, partial(table.read, np.arange(table.size)))
+        yield from (Chunk(size, partial(checked, run)) for size, run in rest)
+
+    def chunks(seed: int) -> Iterator[Chunk]:
+        yield from one_pass(first_pass)
+        while repeatable:
+            yield from one_pass(itertools.islice(parts(None), 1, None))
+
+    return Feed(table.origin, table.held_out, table.sample(), chunks, record)
 
 
-def _computed(live: Live, ranks: Ranks) -> _Parts:
+def _computed(live: Live, ranks: Ranks, record: ReadRecord | None) -> _Parts:
     """A stream's parts, which are known by their tokens."""
     for part in live.pending():
-        texts = partial(lambda rows: sums_by_text(rows()), part.rows)
-        yield _Part(part.size, partial(part.run, ranks), mark_of_key(part.key), texts)
+        if record:
+            record.add(mark_of_key(part.key), sums_by_text(part.rows()))
+        yield part.size, partial(part.run, ranks)
 
 
-def _gathered(batches: Iterable[Any], memory: int) -> _Parts:
-    """The user's own batches, joined into piles."""
+def _gathered(batches: Iterable[Any], memory: int, record: ReadRecord | None) -> _Parts:
+    """The user's own batches, joined into parts of about `memory` bytes."""
     held: list[Rows] = []
     texts: list[pd.Series] = []
     origin, width = None, None
 
-    def pile() -> _Part:
-        rows, mine = torch.cat(held), pd.concat(texts) if texts else None
+    def part() -> tuple[int, Callable[[], Any]]:
+        rows = torch.cat(held)
+        if record:
+            record.add(mark_of_rows(rows), pd.concat(texts) if texts else None)
         held.clear()
         texts.clear()
         index = pd.DataFrame({"text": range(len(rows))})
-        given = rows if origin is None else Activations(rows, origin, "tokens", index)
-        return _Part(len(rows), lambda: given, mark_of_rows(rows), lambda: mine)
+        return len(rows), lambda: rows if origin is None else Activations(rows, origin, "tokens", index)
 
     size = n_texts = 0
     for batch in batches:
         if width is None and isinstance(batch, Activations):
             origin = batch.origin
         held.append(_flat(batch, origin, width).to("cpu", copy=True))  # The user may reuse a buffer.
-        if isinstance(batch, Activations):  # Each batch numbers its texts anew.
-            hashes = text_hashes(batch.text_sums())
-            texts.append(pd.Series(hashes, range(n_texts, n_texts := n_texts + len(hashes))))
+        if record and isinstance(batch, Activations):  # Each batch numbers its texts anew.
+            hashes = batch.text_hashes()
+            texts.append(hashes.set_axis(range(n_texts, n_texts + len(hashes))))
+            n_texts += len(hashes)
         width, size = held[-1].shape[1], size + len(held[-1])
         if size >= pile_rows(width, memory):
             size = 0
-            yield pile()
+            yield part()
     if held:
-        yield pile()
+        yield part()
 
 
 def _flat(x: Any, origin: Origin | None, width: int | None) -> Rows:
