@@ -1,7 +1,7 @@
 """Any table that a user has, in any format, as a DataFrame of untouched cells.
 
-The readers of pandas guess at types: they take 1.10 in JSON for 1.1, and TRUE in a workbook for 1. So each
-format's own parser gives the values, and pandas puts them together.
+The readers of pandas guess at types: they take 1.10 in JSON for 1.1, and give a workbook's dates a time.
+So each format's own parser gives the values, and pandas puts them together.
 """
 
 import json
