@@ -53,11 +53,11 @@ from .studies.compare import compare as compare
 from .studies.evaluate_steering import evaluate_steering as evaluate_steering
 from .studies.feature_alignment import feature_alignment as feature_alignment
 from .studies.find_mixture import find_mixture as find_mixture
+from .studies.knock_out import knock_out as knock_out
+from .studies.stability import stability as stability
 from .studies.sweep import sweep as sweep
 from .studies.text_views import show_scores as show_scores
 from .studies.text_views import show_steering as show_steering
-from .studies.token_checks import knock_out as knock_out
-from .studies.token_checks import stability as stability
-from .studies.token_checks import token_overlap as token_overlap
+from .studies.token_overlap import token_overlap as token_overlap
 
 __version__: str

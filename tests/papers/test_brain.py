@@ -18,9 +18,8 @@ TUNED = NOISE + np.outer(RATING + 0.5 * HIDDEN, RANDOM.normal(size=600) * 0.4)
 def aligned(voxels, score, regions=None):
     brain = tml.Brain(WORDS, RATING, voxels, regions)
     rating, scores = standardised(RATING[:, None])[:, 0], standardised(score[:, None])
-    return score_alignment(brain, rating, scores, 0.05, 99, 0, False).set_index(
-        ["subject", "region", "metric"]
-    )
+    table = score_alignment(brain, rating, scores, level=0.05, draws=99, seed=0, progress=False)
+    return table.set_index(["subject", "region", "metric"])
 
 
 def test_the_figures_are_the_plain_formulas():

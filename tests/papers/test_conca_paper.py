@@ -4,7 +4,7 @@ import pytest
 
 import tiny
 import tokmix_lens as tml
-from tokmix_lens.papers import conca_paper
+from tokmix_lens.papers import conca_experiments
 from tokmix_lens.papers.synthetic_graph import World
 
 CORPUS = [text[:25] for text in tiny.corpus(200)] + tiny.corpus(40)
@@ -22,7 +22,7 @@ def test_a_stopped_reproduction_goes_on_to_the_same_tables(plain, tmp_path, monk
     )
     assert tml.load(tmp_path / "whole" / "activations").origin.data["n_texts"] == 40
 
-    train, kinds = conca_paper.train_sae, []
+    train, kinds = conca_experiments.train_sae, []
 
     def interrupted(data, kind, **options):
         kinds.append(kind)
@@ -30,7 +30,7 @@ def test_a_stopped_reproduction_goes_on_to_the_same_tables(plain, tmp_path, monk
             raise KeyboardInterrupt
         return train(data, kind, **options)
 
-    monkeypatch.setattr(conca_paper, "train_sae", interrupted)
+    monkeypatch.setattr(conca_experiments, "train_sae", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tml.reproduce_conca(plain, CORPUS, tmp_path / "cut", parts=["tables"], **SMALL)
     (tmp_path / "cut" / "scores" / "pca-0.json").write_text('{"metric": ["as version 0.3.0 kept it"]}')

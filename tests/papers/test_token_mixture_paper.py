@@ -5,7 +5,7 @@ import pytest
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.cli import main
-from tokmix_lens.studies import sweep
+from tokmix_lens.studies.sweep_methods import Fitter
 
 
 def test_the_command_writes_every_table_and_goes_on(examples, tmp_path, monkeypatch, capsys):
@@ -65,7 +65,7 @@ def test_the_command_writes_every_table_and_goes_on(examples, tmp_path, monkeypa
         "cut"
     }
     assert "text length" in capsys.readouterr().out
-    monkeypatch.setattr(sweep, "_run", lambda *_: pytest.fail("A fit was repeated."))
+    monkeypatch.setattr(Fitter, "run", lambda *_: pytest.fail("A fit was repeated."))
     for name, table in run(command)[1].items():
         pd.testing.assert_frame_equal(table, tables[name])
     assert run(["reproduce", "token-mixture", "--out", "other"])[0] == 1

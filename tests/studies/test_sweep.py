@@ -11,7 +11,7 @@ import tiny
 import tokmix_lens as tml
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.stats.splits import partition
-from tokmix_lens.studies import sweep as sweeping
+from tokmix_lens.studies.sweep_methods import Fitter
 
 
 @functools.cache
@@ -74,7 +74,7 @@ def test_a_stopped_sweep_goes_on(plain, examples, tmp_path, monkeypatch):
     run = functools.partial(
         tml.sweep, plain, examples.text, examples.label, [2, 50], groups=examples.group, controls=False
     )
-    wanted, inner, jobs = run(), sweeping._run, []
+    wanted, inner, jobs = run(), Fitter.run, []
 
     def counted(fitter, job):
         jobs.append(job)
@@ -82,7 +82,7 @@ def test_a_stopped_sweep_goes_on(plain, examples, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return inner(fitter, job)
 
-    monkeypatch.setattr(sweeping, "_run", counted)
+    monkeypatch.setattr(Fitter, "run", counted)
     with pytest.raises(KeyboardInterrupt):
         run(to=tmp_path)
     pd.testing.assert_frame_equal(run(to=tmp_path), wanted)

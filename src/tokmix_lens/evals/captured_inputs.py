@@ -1,8 +1,9 @@
 """Capture word pairs and tasks once, for any number of dictionaries at one site."""
 
+import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,15 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.capturing.capture import capture, reading_like, reading_of_options, site_like
+from tokmix_lens.capturing.capture import capture_sites, reading_like, site_like
 from tokmix_lens.capturing.packing import ids_as_read
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.reading import Reading
+from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.data.tasks import named_tasks
 from tokmix_lens.data.word_pairs import read_pairs
+from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
@@ -25,15 +29,15 @@ from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.stats.splits import clusters_of, linked_pairs
 from tokmix_lens.stats.task_splits import split_task
 
-Given = Activations | Float[Tensor, "n d_model"]
+ActsOrTensor = Activations | Float[Tensor, "n d_model"]
 
 
 class ConceptRows(NamedTuple):
     """One concept. Row `i` of `source` and of `target` are a pair."""
 
     name: str
-    source: Given
-    target: Given
+    source: ActsOrTensor
+    target: ActsOrTensor
     repeated: Bool[np.ndarray, "n"] | None = None
     """Pairs that have come before. Held-out figures leave them out."""
     groups: Int[np.ndarray, "n"] | None = None
@@ -66,9 +70,9 @@ class TaskRows:
     """One two-class task, already split."""
 
     name: str
-    train: Given
+    train: ActsOrTensor
     train_labels: Bool[Tensor, "n_train"]
-    test: Given
+    test: ActsOrTensor
     test_labels: Bool[Tensor, "n_test"]
     shifted: bool = False
     test_groups: Int[np.ndarray, "n_test"] | None = None
@@ -80,26 +84,42 @@ class TaskRows:
 
 
 @attached_hooks_aside()
-def capture_pairs(model: Any, pairs: Any = None, **options: Any) -> list[ConceptRows]:
+def capture_pairs(
+    model: Any,
+    pairs: Any = None,
+    *,
+    like: Any = None,
+    site: Site | None = None,
+    chat: bool = False,
+    bos: bool | None = None,
+    max_length: int | None = None,
+    pack: str | None = None,
+    hooks: Sequence[Hook] = (),
+    to: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    shard_tokens: int | None = None,
+    batch_tokens: int | None = None,
+    progress: bool = True,
+) -> list[ConceptRows]:
     """The last token's row for each bare word. With `bos=False` too, words follow BOS if any is one token.
 
-    `pairs` is what `read_pairs` takes. The options go to `capture`, which needs `like=` or `site=`.
+    `pairs` is what `read_pairs` takes. The keywords are those of `capture`, which needs `like=` or `site=`.
     """
     table, host = read_pairs(pairs), host_of(model)
     numbers, distinct = pd.concat([table["source"], table["target"]]).factorize()
-    words, numbers = list(distinct), numbers.reshape(2, -1)
-    options = past_first_position(host, words, options)
-    acts = capture(model, words, pool="last", **options)
-    units, concepts = (
-        clusters_of(words, None, ids_as_read(host, words, reading_of_options(host, options))),
-        [],
-    )
+    words, at = list(distinct), parse_site(site_like(like, site), host.n_layers)
+    reading = reading_like(host, like, chat=chat, bos=bos, max_length=max_length, pack=pack)
+    reading = past_first_position(host, words, reading)
+    storage: dict[str, Any] = {"to": to, "overwrite": overwrite, "shard_tokens": shard_tokens}
+    running: dict[str, Any] = {"hooks": hooks, "batch_tokens": batch_tokens, "progress": progress}
+    acts = capture_sites(model, words, at, reading, **running, **storage)[at]
+    clusters = clusters_of(words, None, ids_as_read(host, words, reading))
+    concepts = []
     for name, rows in table.groupby("concept", sort=False):
-        source, target = numbers[:, rows.index]
-        groups = linked_pairs(units[source], units[target])
-        concepts.append(
-            ConceptRows(str(name), acts[source], acts[target], rows.duplicated().to_numpy(), groups)
-        )
+        source, target = numbers[rows.index], numbers[len(table) + rows.index]
+        repeated = rows.duplicated().to_numpy()
+        groups = linked_pairs(clusters[source], clusters[target])
+        concepts.append(ConceptRows(str(name), acts[source], acts[target], repeated, groups))
     return concepts
 
 
@@ -109,7 +129,7 @@ def capture_tasks(
     tasks: Any = None,
     *,
     like: Any = None,
-    site: Any = None,
+    site: Site | None = None,
     bos: bool | None = None,
     max_length: int | None = None,
     hooks: Sequence[Hook] = (),
@@ -120,14 +140,13 @@ def capture_tasks(
 ) -> list[TaskRows]:
     """Split tasks without leaks, and capture each text's last token. A long text keeps its end.
 
+    `like`, `site` and `max_length` are those of `capture`.
+
     Args:
         model: A model from any host.
         tasks: By name: a DataFrame or file with `text`, `label` and optionally `group`, or a `(train, test)`
             pair of them for a shifted task. By default, the shipped sentiment sentences.
-        like: As in `capture`.
-        site: As in `capture`.
         bos: As in `capture`. A task that has a text of one token is read after BOS all the same.
-        max_length: As in `capture`.
         hooks: Hooks that act while the texts are read. Attached ones don't.
         n_train: The most training rows of a task. A shifted one gets four times as many.
         n_test: The most test rows of a task.
@@ -135,12 +154,12 @@ def capture_tasks(
         progress: Show a bar when the job takes more than a second.
     """
     host = host_of(model)
-    site, made = site_like(like, site), reading_like(host, like, bos=bos, max_length=max_length)
+    at = parse_site(site_like(like, site), host.n_layers)
+    reading = reading_like(host, like, bos=bos, max_length=max_length)
     sizes = check_count("n_train", n_train), check_count("n_test", n_test)
-    reading: dict[str, Any] = {"site": site, "bos": made.bos, "max_length": made.max_length}
 
     def read(texts: list[str]) -> list[Any]:
-        return ids_as_read(host, texts, reading_of_options(host, past_first_position(host, texts, reading)))
+        return ids_as_read(host, texts, past_first_position(host, texts, reading))
 
     splits = {name: split_task(name, task, *sizes, seed, read) for name, task in named_tasks(tasks).items()}
     captured = []
@@ -148,49 +167,41 @@ def capture_tasks(
         texts = [*train["text"], *test["text"]]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* texts were truncated")  # Not once for each of many tasks.
-            acts = capture(
-                model, texts, hooks=hooks, progress=False, **past_first_position(host, texts, reading)
-            )
-        captured.append(
-            TaskRows(
-                name,
-                acts[: len(train)],
-                torch.tensor(train["label"].to_numpy()),
-                acts[len(train) :],
-                torch.tensor(test["label"].to_numpy()),
-                shifted,
-                test["group"].factorize()[0],
-                test["text"].tolist(),
-            )
+            acts = capture_sites(model, texts, at, past_first_position(host, texts, reading), hooks=hooks)[at]
+        task = TaskRows(
+            name,
+            train=acts[: len(train)],
+            train_labels=torch.tensor(train["label"].to_numpy()),
+            test=acts[len(train) :],
+            test_labels=torch.tensor(test["label"].to_numpy()),
+            shifted=shifted,
+            test_groups=test["group"].factorize()[0],
+            test_texts=test["text"].tolist(),
         )
+        captured.append(task)
     return captured
 
 
-def past_first_position(host: Host, texts: list[str], options: dict[str, Any]) -> dict[str, Any]:
-    """`capture`'s options, with BOS if a text's last token would otherwise be its first.
+def past_first_position(host: Host, texts: list[str], reading: Reading) -> Reading:
+    """This reading, with BOS if a text's last token would otherwise be its first.
 
     A first position's row is outsized, and no dictionary is trained on it. All the texts get BOS or none
     does, since a probe could tell the two readings apart.
     """
-    has_bos = options.get("bos")
-    if has_bos is None:
-        has_bos = getattr(options.get("like"), "tokenisation", {}).get("bos", True)
-    if has_bos or min(map(len, ids_as_read(host, texts, reading_of_options(host, options)))) > 1:
-        return options
-    return options | {"bos": True}
+    if reading.bos or min(map(len, ids_as_read(host, texts, reading))) > 1:
+        return reading
+    return replace(reading, bos=True)
 
 
-def as_seen(rows: Given) -> Float[Tensor, "n d_model"]:
+def as_seen(rows: ActsOrTensor) -> Float[Tensor, "n d_model"]:
     """Rows for a supervised probe: in the model's own units, without what it ignores."""
-    return (
-        rows.origin.as_seen(rows.tensor)
-        if isinstance(rows, Activations)
-        else torch.as_tensor(rows).cpu().float()
-    )
+    if isinstance(rows, Activations):
+        return rows.origin.as_seen(rows.tensor)
+    return torch.as_tensor(rows).cpu().float()
 
 
 @torch.no_grad()
-def codes_of(dictionary: Any, rows: Given) -> Float[Tensor, "n n_codes"]:
+def codes_of(dictionary: Dictionary, rows: ActsOrTensor) -> Float[Tensor, "n n_codes"]:
     """The codes of rows, left on the dictionary's device."""
     return dictionary.on_rows(
         dictionary.encode_rows, dictionary.read(rows).to(dictionary.decoder.device)

@@ -11,7 +11,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from tokmix_lens.capturing.packing import Windows, open_corpus
-from tokmix_lens.core.reading import Reading
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.item_scores import scores, summarised
 from tokmix_lens.evals.shared_reading import shared_reading
@@ -58,7 +57,8 @@ def fidelity(
     """Splice through the real model, and compare its next-token distributions with the clean ones.
 
     First positions and special tokens are neither spliced nor scored, and nor is a window's last token, which
-    has no next one. Intervals are over texts. Divergences and cross-entropies are in nats.
+    has no next one. Intervals are over texts. Divergences and cross-entropies are in nats. `text`, `encoding`
+    and `batch_tokens` are those of `capture`.
 
     Args:
         dictionaries: One, or several of one site by name, which share the clean run.
@@ -67,9 +67,6 @@ def fidelity(
         max_tokens: Read this many tokens of them, or with None all.
         bos: By default the dictionaries'.
         max_length: By default the dictionaries' shortest.
-        text: As in `capture`.
-        encoding: As in `capture`.
-        batch_tokens: As in `capture`.
         detail: A row for each text.
         progress: Show a bar when the job takes more than a second.
 
@@ -80,19 +77,15 @@ def fidelity(
     """
     named = dictionaries if isinstance(dictionaries, Mapping) else {"": dictionaries}
     host = host_of(model)
-    site, bos, max_length = shared_reading(host, named, bos, max_length)
-    reading = Reading(pool="tokens", bos=bos, max_length=max_length, max_tokens=max_tokens)
+    site, reading = shared_reading(host, named, bos=bos, max_length=max_length, max_tokens=max_tokens)
     windows = list(Windows(host, open_corpus(host, texts, text, encoding, isinstance(texts, str)), reading))
-    edits = [
-        Hook(_Zero(host.d_model), site, Positions("all", False)),
-        *(d.splice(site=site) for d in named.values()),
-    ]
+    zeroing = Hook(_Zero(host.d_model), site, Positions("all", False))
+    edits = [zeroing, *(dictionary.splice(site=site) for dictionary in named.values())]
     special = torch.tensor(getattr(host.tokenizer, "all_special_ids", []), dtype=torch.long)
     found, owners = [], []
+    label = "fidelity" if progress else None
     with host.evaluating():
-        for tokens, prompt in batches(
-            host, [w.ids for w in windows], "right", batch_tokens, progress="fidelity" if progress else None
-        ):
+        for tokens, prompt in batches(host, [w.ids for w in windows], "right", batch_tokens, progress=label):
             edited = tokens.mask.bool() & ~torch.isin(tokens.ids, special)
             edited[:, 0] = False
             scored = edited & tokens.mask.bool().roll(-1, dims=1)
@@ -108,9 +101,9 @@ def fidelity(
             "No position can be scored: each needs a token before it and one after. Give longer texts."
         )
     table = _by_text(torch.cat(found, dim=2).double().numpy(), torch.cat(owners).numpy(), list(named))
-    return summarised(
-        table if isinstance(dictionaries, Mapping) else table.drop(columns="dictionary"), detail
-    )
+    if not isinstance(dictionaries, Mapping):
+        table = table.drop(columns="dictionary")
+    return summarised(table, detail)
 
 
 def _head_inputs(model: Any, host: Host, tokens: Tokens, hooks: list[Hook]) -> Stream:
@@ -122,9 +115,8 @@ def _by_position(
     host: Host, states: list[Float[Tensor, "n d_head"]], targets: Int[Tensor, "n"]
 ) -> Float[Tensor, "runs metrics n"]:
     """For the clean run, the zeroed one and each splice. The first two get a cross-entropy alone."""
-    large, small = (
-        max(1, size // host.n_vocab) for size in _LOGITS_AT_ONCE.get(states[0].device.type, (2**26, 2**26))
-    )
+    entries = _LOGITS_AT_ONCE.get(states[0].device.type, (2**26, 2**26))
+    large, small = (max(1, size // host.n_vocab) for size in entries)
     found = torch.zeros(len(states), len(_AGAINST_CLEAN), len(targets))
     for rows in torch.arange(len(targets)).split(large):
         clean = apply_head(host, states[0][rows]).log_softmax(dim=1)
@@ -132,22 +124,22 @@ def _by_position(
         found[0, -1, rows] = -clean.gather(1, wanted)[:, 0].cpu()
         for run, state in enumerate(states[1:], 1):
             parts = (tensor.split(small) for tensor in (clean, top, apply_head(host, state[rows]), wanted))
-            found[run, :, rows] = torch.cat(
-                [_compared(run > 1, *part) for part in zip(*parts, strict=True)], dim=1
-            ).cpu()
+            metrics = [_compared(*part, loss_only=run == 1) for part in zip(*parts, strict=True)]
+            found[run, :, rows] = torch.cat(metrics, dim=1).cpu()
     return found
 
 
 def _compared(
-    whole: bool,
     clean: Float[Tensor, "n vocab"],
     top: Int[Tensor, "n 10"],
     logits: Float[Tensor, "n vocab"],
     targets: Int[Tensor, "n 1"],
+    *,
+    loss_only: bool,
 ) -> Float[Tensor, "metrics n"]:
     other = logits.log_softmax(dim=1)
     loss = -other.gather(1, targets)[:, 0]
-    if not whole:
+    if loss_only:
         return loss.expand(len(_AGAINST_CLEAN), -1)
     found = other.topk(top.shape[1], dim=1).indices
     overlap = (found[:, :, None] == top[:, None]).sum(dim=(1, 2)) / top.shape[1]
@@ -165,11 +157,8 @@ def _by_text(
     counts, sums = np.bincount(text), np.apply_along_axis(lambda values: np.bincount(text, values), 2, found)
     clean, zeroed, tables = sums[0, -1], sums[1, -1], []
     for name, run in zip(names, sums[2:], strict=True):
-        totals = dict(zip(_AGAINST_CLEAN, run, strict=True)) | {
-            "ce_clean": clean,
-            "ce_zeroed": zeroed,
-            "ce_increase": run[-1] - clean,
-        }
+        totals = dict(zip(_AGAINST_CLEAN, run, strict=True))
+        totals |= {"ce_clean": clean, "ce_zeroed": zeroed, "ce_increase": run[-1] - clean}
         parts = [scores(metric, texts, total, counts) for metric, total in totals.items()]
         parts.append(scores("ce_recovered", texts, zeroed - run[-1], zeroed - clean))
         tables.append(pd.concat(parts).assign(dictionary=name))

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.models.hosts.base import Host
 
 
 def shared_reading(
-    host: Host, named: Mapping[str, Any], bos: bool | None, max_length: int | None
-) -> tuple[Site, bool, int | None]:
-    """The site, `bos` and `max_length` that suit them all, unless the last two are given."""
+    host: Host, named: Mapping[str, Any], *, bos: bool | None, max_length: int | None, max_tokens: int | None
+) -> tuple[Site, Reading]:
+    """Their one site, and a reading of every token. A `bos` or `max_length` of None suits them all."""
     if not named:
         raise ValueError("There are no dictionaries. Pass at least one, such as {'conca': conca}.")
     for name, dictionary in named.items():
@@ -34,7 +35,9 @@ def shared_reading(
         raise ValueError(
             f"These dictionaries differ in whether texts start with BOS: {starts}. Choose with bos=."
         )
-    lengths = [length for d in named.values() if (length := d.tokenisation.get("max_length"))]
+    lengths = [length for d in named.values() if (length := d.reading.max_length)]
     if max_length is None and lengths:
         max_length = min(*lengths, host.n_ctx or lengths[0])
-    return next(iter(sites.values())), all(starts.values()) if bos is None else bos, max_length
+    bos = all(starts.values()) if bos is None else bos
+    reading = Reading(pool="tokens", bos=bos, max_length=max_length, max_tokens=max_tokens)
+    return next(iter(sites.values())), reading

@@ -23,12 +23,12 @@ def check_unseen(host: Host, dictionaries: Mapping[str, Dictionary], texts: Sequ
     for name, dictionary in dictionaries.items():
         if dictionary.trained_on is None or not len(dictionary.trained_on) or not items:
             continue
-        read = dictionary.tokenisation
-        as_chat = bool(read.get("chat")) and all(isinstance(item, str) for item in items)
-        if (key := (as_chat, read.get("bos", True))) not in ids:
-            ids[key] = encode_items(host, items, numbers.tolist(), Reading(chat=key[0], bos=key[1])).rows
-        known = known_tokens(ids[key], dictionary.trained_on)
-        whole = known == np.array([len(row) - 1 for row in ids[key]])
+        as_chat = dictionary.reading.chat and all(isinstance(item, str) for item in items)
+        reading = Reading(chat=as_chat, bos=dictionary.reading.bos)
+        if reading not in ids:
+            ids[reading] = encode_items(host, items, numbers.tolist(), reading).rows
+        known = known_tokens(ids[reading], dictionary.trained_on)
+        whole = known == np.array([len(row) - 1 for row in ids[reading]])
         seen = known >= _COINCIDENCE if (whole & (known > 0)).mean() < 0.5 else known > 0
         if seen.any():
             raise ValueError(

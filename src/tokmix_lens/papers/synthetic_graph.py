@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, one_hot
 
 from tokmix_lens import evals
 from tokmix_lens.conca.config import ConCAConfig
@@ -53,32 +55,29 @@ def synthetic_graph(
     shared: dict[str, Any] = {"width": width, "steps": steps, "batch_size": 256}
     for graph in progress_bar(range(check_count("graphs", graphs)), "graphs", progress):
         world = World(np.random.default_rng([seed, graph]))
-        rows, concepts = (
-            world.rows(world.draw(8192)),
-            [world.pairs(latent, 200) for latent in range(_LATENTS)],
-        )
+        rows = world.rows(world.draw(8192))
+        concepts = [world.pairs(latent, 200) for latent in range(_LATENTS)]
         quiet: dict[str, Any] = {"device": "cpu", "progress": False, "eval_every": steps}
-        trained = {
-            "conca": train_conca(rows, ConCAConfig(**shared | settings, seed=seed + graph), **quiet),
-            "p_anneal": train_sae(
-                rows, "p_anneal", site=0, seed=seed + graph, l1_coefficient=0.3, **shared, **quiet
-            ),
-        }
-        if not all(dictionary.finished for dictionary in trained.values()):
-            raise KeyboardInterrupt
+        conca = finished(train_conca(rows, ConCAConfig(**shared | settings, seed=seed + graph), **quiet))
+        sae = train_sae(rows, "p_anneal", site=0, seed=seed + graph, l1_coefficient=0.3, **shared, **quiet)
+        trained = {"conca": conca, "p_anneal": finished(sae)}
         added = controls(rows, width, seed=seed + graph)
         for name, dictionary in {**trained, **added}.items():
-            means = pd.concat(
-                [score(dictionary, concepts, seed=seed) for score in (evals.pair_auc, evals.mpc)],
-                ignore_index=True,
-            )
+            found = [score(dictionary, concepts, seed=seed) for score in (evals.pair_auc, evals.mpc)]
+            means = pd.concat(found, ignore_index=True)
             tables.append(scores(means["metric"], graph, means["value"]).assign(dictionary=name))
         accuracies.append(world.probe_accuracy())
-    probe = summarised(scores("probe_accuracy", range(graphs), accuracies)).assign(
-        dictionary="representation", unit="share of rows"
-    )
+    probe = summarised(scores("probe_accuracy", range(graphs), accuracies))
+    probe = probe.assign(dictionary="representation", unit="share of rows")
     comparison = judged(pd.concat(tables), dict.fromkeys(trained, tuple(added)))
     return of_kind("comparison", pd.concat([comparison, probe], ignore_index=True))
+
+
+def finished(dictionary: Any) -> Any:
+    """A trainer that is interrupted returns what it has, which must not be scored as if finished."""
+    if not dictionary.finished:
+        raise KeyboardInterrupt
+    return dictionary
 
 
 class World:
@@ -121,10 +120,9 @@ class World:
 
     def _learn(self, shown: Tensor, seed: int) -> Float[Tensor, "states hidden d_model"]:
         """Train on the exact distribution, and return the representation of every possible input."""
-        inputs = (
-            nn.functional.one_hot(torch.where(torch.eye(_LATENTS).bool(), 2, shown[:, None]), 3)
-            .flatten(2)
-            .float()
+        symbols = torch.where(torch.eye(_LATENTS).bool(), 2, shown[:, None])  # 2 stands for the hidden bit.
+        inputs = rearrange(
+            one_hot(symbols, 3).float(), "state hidden bit symbol -> state hidden (bit symbol)"
         )
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             torch.default_generator.manual_seed(seed)
@@ -133,9 +131,7 @@ class World:
             optimiser = torch.optim.Adam([*encoder.parameters(), *head.parameters()], 1e-2)
             for _ in range(500):
                 logits = head(encoder(inputs)).diagonal(dim1=1, dim2=2)
-                losses = nn.functional.binary_cross_entropy_with_logits(
-                    logits, shown.float(), reduction="none"
-                )
+                losses = binary_cross_entropy_with_logits(logits, shown.float(), reduction="none")
                 optimiser.zero_grad()
                 (losses.mean(dim=1) @ torch.tensor(self.chances).float()).backward()
                 optimiser.step()

@@ -2,24 +2,23 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.capturing.capture import capture, reading_of_options
-from tokmix_lens.capturing.packing import ids_as_read
+from tokmix_lens.capturing.capture import capture_sites
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.table_files import save_tables
 from tokmix_lens.core.table_kinds import Kind, of_kind
-from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.data.tasks import named_tasks
 from tokmix_lens.dictionaries.dictionary import Dictionary
@@ -28,15 +27,19 @@ from tokmix_lens.mixture.paper_recipe import epochs_for
 from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
+from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.lm_head import unembedding
 from tokmix_lens.models.origins import model_origin
 from tokmix_lens.papers.brain.alignment import brain_alignment
 from tokmix_lens.papers.brain.fmri_files import Brain
-from tokmix_lens.stats.splits import partition, subsample
+from tokmix_lens.stats.splits import subsample
 from tokmix_lens.studies.feature_alignment import feature_alignment
+from tokmix_lens.studies.knock_out import knock_out
+from tokmix_lens.studies.stability import refitted, stability
 from tokmix_lens.studies.study_folder import StudyFolder, digest, opened
-from tokmix_lens.studies.sweep import PAPER_KS, block_sites, sweep, token_budgets
-from tokmix_lens.studies.token_checks import knock_out, refitted, stability, token_overlap
+from tokmix_lens.studies.study_inputs import block_sites, check_draws, split_texts, token_budgets
+from tokmix_lens.studies.sweep import PAPER_KS, sweep
+from tokmix_lens.studies.token_overlap import token_overlap
 
 _K = 100  # The paper reads, knocks out and compares tokens at this budget.
 
@@ -79,51 +82,43 @@ def reproduce_token_mixture(
         `sweep`, `tokens`, `knock_out`, `stability` and, given what they need, `overlap`, `alignment` and
         `brain`.
     """
-    host, folder = host_of(model), Path(out).expanduser()
+    host = host_of(model)
     head, tried = unembedding(model, basis="raw"), block_sites(host, sites)
     budgets, limit = token_budgets(ks, head), max_rows and check_count("max_rows", max_rows)
-    if check_count("draws", draws) < 5:
-        raise ValueError(f"draws must be at least 5 to give a z-score, but is {draws}.")
+    check_draws("draws", draws)
     extra = []
     if dictionary is not None:
         dictionary.check(model)
         extra = [parse_site(dictionary.site, host.n_layers)]
     chat = bool(getattr(host.tokenizer, "chat_template", None)) if chat is None else chat
-    reading: dict[str, Any] = {"chat": chat, "max_length": min(max_length, host.n_ctx or max_length)}
-    settings = reading | {"ks": budgets, "sites": tried, "max_rows": limit, "draws": draws, "seed": seed}
-    reading["pack"] = "cut"  # The paper keeps a long text's start.
-    read = partial(ids_as_read, host, reading=reading_of_options(host, reading))
-    tables = {name: _prepared(name, task, limit, seed, read) for name, task in named_tasks(tasks).items()}
+    keywords: dict[str, Any] = {"chat": chat, "max_length": min(max_length, host.n_ctx or max_length)}
+    settings = keywords | {"ks": budgets, "sites": tried, "max_rows": limit, "draws": draws, "seed": seed}
+    keywords["pack"] = "cut"  # The paper keeps a long text's start.
+    reading = Reading(**keywords)
+    tables = {
+        name: _with_parts(host, _subsampled(name, task, limit, seed), reading, seed)
+        for name, task in named_tasks(tasks).items()
+    }
     if not tables:
         raise ValueError("There are no tasks. Pass at least one labelled file or table.")
+    shared: dict[str, Any] = {"sites": tried, "basis": "raw", "seed": seed, "progress": progress}
     found: dict[Kind, list[pd.DataFrame]] = {}
     probes: dict[str, dict[str, TokenMixtureProbe]] = {solver: {} for solver in SOLVERS}
 
-    def keep(name: Kind, table: pd.DataFrame, **first: Any) -> None:
-        found.setdefault(name, []).append(pd.concat([pd.DataFrame(first, table.index), table], axis=1))
+    def keep(kind: Kind, table: pd.DataFrame, **first: Any) -> None:
+        found.setdefault(kind, []).append(pd.concat([pd.DataFrame(first, table.index), table], axis=1))
 
-    with opened(folder, model_origin(host)[0], settings) as workspace:
+    with opened(out, model_origin(host)[0], settings) as study:
         for name, data in progress_bar(tables.items(), "tasks", progress):
             key = f"{re.sub(r'[^A-Za-z0-9]+', '-', str(name))[:40]}-{digest([str(name), data])[:8]}"
-            store, every = folder / "activations" / key, list(dict.fromkeys(tried + extra))
-            acts = capture(model, data["text"], every, to=store, progress=progress, **reading)
-            options: dict[str, Any] = {
-                "epochs": epochs_for(int((data["part"] == "train").sum())),
-                "seed": seed,
-            }
+            store, every = study.folder / "activations" / key, list(dict.fromkeys(tried + extra))
+            texts, labels = data["text"].tolist(), data["label"]
+            acts = capture_sites(model, texts, every, reading, to=store, progress=progress)
+            train = data["part"].to_numpy() == "train"
+            epochs = epochs_for(int(train.sum()))
+            options: dict[str, Any] = shared | {"groups": data["group"], "epochs": epochs, "solver": "both"}
             swept = sweep(
-                model,
-                data["text"],
-                data["label"],
-                budgets,
-                groups=data["group"],
-                sites=tried,
-                acts=acts,
-                solver="both",
-                basis="raw",
-                to=folder / "sweeps" / key,
-                progress=progress,
-                **options,
+                model, texts, labels, budgets, acts=acts, to=study.folder / "sweeps" / key, **options
             )
             keep("sweep", swept, task=name)
             for solver, method in SOLVERS.items():
@@ -131,110 +126,74 @@ def reproduce_token_mixture(
                 if chosen.empty:  # Every budget is above d_model, where only the recipe goes.
                     continue
                 best = chosen.loc[(chosen["k"] - _K).abs().idxmin()]
-                probe = TokenMixtureProbe(head, int(best["k"]), solver=solver, **options)
-                checks = _token_tables(
-                    workspace, f"{key}-{solver}", probe, acts[best["site"]], data, progress
-                )
+                probe = TokenMixtureProbe(head, int(best["k"]), solver=solver, epochs=epochs, seed=seed)
+                rows = acts[best["site"]]
+                probe.fit(rows[train], labels[train])
+                about = {"task": name, "solver": solver, "k": probe.k}
+                for kind, table in _token_tables(
+                    study, f"{key}-{solver}", probe, rows, data, progress
+                ).items():
+                    keep(kind, table, **about, site=probe.site_)
                 if dictionary is not None:
-                    measure = partial(
-                        _alignment, head, probe, dictionary, acts[extra[0]], data, draws, progress
-                    )
-                    checks["alignment"] = workspace.kept(f"{key}-{solver}-{_mark(dictionary)}", measure)
-                for table, rows in checks.items():
-                    keep(
-                        table,
-                        rows,
-                        task=name,
-                        solver=solver,
-                        k=probe.k,
-                        site=extra[0] if table == "alignment" else probe.site_,
-                    )
-                train, random = (
-                    (data["part"] == "train").to_numpy(),
-                    np.random.default_rng([seed, len(probes[solver])]),
-                )
-                probes[solver][name] = refitted(
-                    probe, acts[best["site"]][train], data["label"][train], random
-                )
+                    measure = partial(_aligned, probe, dictionary, acts[extra[0]], data, draws, progress)
+                    table = study.kept(f"{key}-{solver}-{_hash(dictionary)}", measure)
+                    keep("alignment", table, **about, site=extra[0])
+                random = np.random.default_rng([seed, len(probes[solver])])
+                probes[solver][name] = refitted(probe, rows[train], labels[train], random)
         for solver in SOLVERS:
             if len(probes[solver]) > 1:
                 keep("overlap", token_overlap(probes[solver]), solver=solver)
             if brain is not None:
-                options = reading | {
-                    "solver": solver,
-                    "basis": "raw",
-                    "draws": draws,
-                    "seed": seed,
-                    "sites": tried,
-                }
-                measure = partial(brain_alignment, model, brain, progress=progress, **options)
-                keep("brain", workspace.kept(f"brain-{solver}-{_mark(brain)}", measure), solver=solver)
-        results: dict[str, pd.DataFrame] = {
-            kind: of_kind(kind, pd.concat(parts, ignore_index=True)) for kind, parts in found.items()
-        }
-        save_tables(folder, results)
+                options = keywords | shared | {"solver": solver, "draws": draws}
+                table = study.kept(f"brain-{solver}-{_hash(brain)}", brain_alignment, model, brain, **options)
+                keep("brain", table, solver=solver)
+        results = {str(kind): of_kind(kind, pd.concat(found[kind], ignore_index=True)) for kind in found}
+        save_tables(study.folder, results)
     return results
 
 
-def _prepared(
-    name: str, task: Any, max_rows: int | None, seed: int, read: Callable[[list[Any]], Any]
-) -> pd.DataFrame:
-    """A task's rows with their part, checked before any is captured."""
+def _subsampled(name: str, task: Any, max_rows: int | None, seed: int) -> pd.DataFrame:
+    """A task's `text`, `label` and `group`, checked before any task is captured."""
     if not isinstance(task, pd.DataFrame) or not {"text", "label"} <= set(task.columns):
         found = listing(task.columns) if isinstance(task, pd.DataFrame) else type(task).__name__
         raise ValueError(f"Task {name!r} must be a file or a DataFrame with text and label, but has {found}.")
     number_labels(task["label"], len(task))
-    data = subsample(task.assign(group=task.get("group", range(len(task)))), max_rows, seed)[
-        ["text", "label", "group"]
-    ]
-    data = data.assign(label=data["label"].astype(str))
-    texts = data["text"].tolist()
-    split = partition(texts, *number_labels(data["label"], len(data)), data["group"], seed, read(texts))
-    # From here on a group also holds the texts that are nearly equal to its own.
+    data = subsample(task.assign(group=task.get("group", range(len(task)))), max_rows, seed)
+    return data[["text", "label", "group"]].astype({"label": str})
+
+
+def _with_parts(host: Host, data: pd.DataFrame, reading: Reading, seed: int) -> pd.DataFrame:
+    """With each row's `part`. From here on a group also holds the texts that are nearly equal to its own."""
+    split = split_texts(host, data["text"].tolist(), data["label"], reading, groups=data["group"], seed=seed)
     return data.assign(part=split.parts, group=split.clusters if split.n_joined else data["group"])
 
 
 def _token_tables(
-    workspace: StudyFolder,
+    study: StudyFolder,
     key: str,
     probe: TokenMixtureProbe,
     acts: Activations,
     data: pd.DataFrame,
     progress: bool,
 ) -> dict[Kind, pd.DataFrame]:
-    """Fit the probe that the sweep chose, and check its tokens."""
-    train, test = (data["part"].to_numpy() == part for part in ("train", "test"))
-    probe.fit(acts[train], data["label"][train])
+    """A fitted probe's tokens, and the checks on them."""
+    test = data["part"].to_numpy() == "test"
 
-    def knocked() -> pd.DataFrame:
-        options: dict[str, Any] = {"groups": data["group"][test], "seed": probe.seed}
-        tables = [
-            knock_out(probe, acts[test], data["label"][test], keep_mean=keep, **options).assign(
-                keep_mean=keep
-            )
-            for keep in (True, False)
-        ]
+    def knocked_out() -> pd.DataFrame:
+        held = data[test]
+        measure = partial(knock_out, probe, acts[test], held["label"], groups=held["group"], seed=probe.seed)
+        tables = [measure(keep_mean=keep).assign(keep_mean=keep) for keep in (True, False)]
         return pd.concat(tables, ignore_index=True)
 
-    stable = partial(
-        stability,
-        probe,
-        acts,
-        data["label"],
-        groups=data["group"],
-        draws=5,
-        seed=probe.seed,
-        progress=progress,
-    )
+    options = {"groups": data["group"], "draws": 5, "seed": probe.seed, "progress": progress}
     return {
         "tokens": probe.tokens_.drop(columns="bytes"),
-        "knock_out": workspace.kept(f"{key}-knock-out", knocked),
-        "stability": workspace.kept(f"{key}-stability", stable),
+        "knock_out": study.kept(f"{key}-knock-out", knocked_out),
+        "stability": study.kept(f"{key}-stability", stability, probe, acts, data["label"], **options),
     }
 
 
-def _alignment(
-    head: Unembedding,
+def _aligned(
     like: TokenMixtureProbe,
     dictionary: Dictionary,
     acts: Activations,
@@ -242,25 +201,17 @@ def _alignment(
     draws: int,
     progress: bool,
 ) -> pd.DataFrame:
+    """`feature_alignment` of such a probe, fitted at the dictionary's site."""
     train = data["part"].to_numpy() == "train"
     rows, labels = acts[train], data["label"][train]
-    probe = TokenMixtureProbe(head, like.k, solver=like.solver, epochs=like.epochs, seed=like.seed).fit(
-        rows, labels
+    options: dict[str, Any] = {"groups": data["group"][train], "seed": like.seed, "progress": progress}
+    return feature_alignment(
+        clone(like).fit(rows, labels), dictionary, rows, labels, shuffles=draws, **options
     )
-    options: dict[str, Any] = {
-        "groups": data["group"][train],
-        "shuffles": draws,
-        "seed": like.seed,
-        "progress": progress,
-    }
-    return feature_alignment(probe, dictionary, rows, labels, **options)
 
 
-def _mark(source: Brain | Dictionary) -> str:
+def _hash(source: Brain | Dictionary) -> str:
     """Tells one input from another, so that no result is kept for the wrong one."""
-    parts: Mapping[str, Any] = (
-        vars(source)
-        if isinstance(source, Brain)
-        else {"decoder": source.decoder.detach().float().cpu().numpy()}
-    )
-    return digest(parts)[:12]
+    if isinstance(source, Brain):
+        return digest(vars(source))[:12]
+    return digest({"decoder": source.decoder.detach().float().cpu().numpy()})[:12]

@@ -2,19 +2,21 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from tokmix_lens import evals
-from tokmix_lens.capturing.capture import capture
+from tokmix_lens.capturing.capture import capture_sites
 from tokmix_lens.capturing.packing import open_corpus
 from tokmix_lens.conca.controls import NAMES, controls
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site
+from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.data.word_pairs import read_pairs
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.shared_reading import shared_reading
@@ -85,53 +87,64 @@ def compare(
             f"The names {listing(taken)} are those of controls, which compare adds itself. Rename them."
         )
     host = host_of(model)
-    reading = shared_reading(host, dictionaries, bos, max_length)
+    site, reading = shared_reading(host, dictionaries, bos=bos, max_length=max_length, max_tokens=max_tokens)
     corpus = open_corpus(host, texts, text, encoding, isinstance(texts, str))
-    pairs = read_pairs(pairs, encoding=encoding)
-    bench = Bench(model, *reading, corpus, pairs, tasks, only, max_tokens, seed, progress, dictionaries)
+    inputs = Inputs(corpus, read_pairs(pairs, encoding=encoding), tasks)
+    bench = Bench(
+        model, site, reading, inputs, only=only, unseen_by=dictionaries, seed=seed, progress=progress
+    )
     return bench.against_controls(dictionaries)
 
 
+class Inputs(NamedTuple):
+    """What dictionaries are judged on."""
+
+    texts: Iterable[Any]
+    pairs: pd.DataFrame
+    tasks: Any
+
+
 class Bench:
-    """The activations that every dictionary is judged on. `compare` explains the arguments."""
+    """The activations that every dictionary is judged on. The `reading` is that of the texts.
+
+    Texts that a dictionary in `unseen_by` was trained on are refused. `task_sizes` go to `capture_tasks`.
+    """
 
     def __init__(
         self,
         model: Any,
         site: Site,
-        bos: bool,
-        max_length: int | None,
-        corpus: Any,
-        pairs: pd.DataFrame,
-        tasks: Any,
-        only: Any,
-        max_tokens: int | None,
-        seed: int,
-        progress: bool,
+        reading: Reading,
+        inputs: Inputs,
+        *,
+        only: Any = None,
         unseen_by: Mapping[str, Dictionary] | None = None,
+        seed: int = 0,
+        progress: bool,
         **task_sizes: Any,
     ) -> None:
         self.model, self.seed, self.progress = model, seed, progress
-        self.only = set(EVALUATIONS if only is None else [only] if isinstance(only, str) else only)
+        wanted = [only] if isinstance(only, str) else only
+        self.only = set(EVALUATIONS if wanted is None else wanted)
         if not self.only or self.only - set(EVALUATIONS):
             raise ValueError(f"only must be some of {listing(EVALUATIONS)}, but is {only!r}.")
         host = host_of(model)
-        reading: dict[str, Any] = {"site": site, "bos": bos, "max_length": max_length, "progress": progress}
         # The corpus may be a stream that can be read only once, so its first texts are kept.
-        first, second = itertools.tee(corpus)
-        self.rows = capture(model, first, pool="tokens", pack="split", max_tokens=max_tokens, **reading)
+        first, second = itertools.tee(inputs.texts)
+        self.rows = capture_sites(model, Corpus(first, None, "utf-8"), site, reading, progress=progress)[site]
         self.texts = list(itertools.islice(second, self.rows.origin.data["n_texts"]))
         check_unseen(host, unseen_by or {}, self.texts)
+        self._keywords: dict[str, Any] = {"bos": reading.bos, "max_length": reading.max_length}
+        options: dict[str, Any] = self._keywords | {"site": site, "progress": progress}
         self.tasks, self.concepts = [], []
         if self.only & set(_ON_TASKS):
-            self.tasks = evals.capture_tasks(model, tasks, seed=seed, **task_sizes, **reading)
+            self.tasks = evals.capture_tasks(model, inputs.tasks, seed=seed, **task_sizes, **options)
         if only is None:  # Each kind of task is scored if there is one.
             kinds = {task.shifted for task in self.tasks}
             self.only -= {name for name in _ON_TASKS if (name == "shifted") not in kinds}
         if self.only & set(_ON_PAIRS):
-            self.concepts = evals.capture_pairs(model, pairs, **reading)
-        self._spelt = decoded(host, self.texts)
-        self._reading = {"bos": bos, "max_length": max_length, "progress": progress}
+            self.concepts = evals.capture_pairs(model, inputs.pairs, **options)
+        self._strings = decoded(host, self.texts)
         if len(self.rows) < 2 * host.d_model:
             warnings.warn(
                 f"{len(self.rows)} tokens are too few for a covariance of width {host.d_model}, so the "
@@ -174,15 +187,15 @@ class Bench:
 
     def _half_of_rows(self) -> np.ndarray:
         """A mask of about half of the rows, with texts and their near repeats whole."""
-        units = clusters_of(self._spelt, None)[self.rows.rows["text"]]
-        sizes = np.bincount(units)
-        return np.isin(units, np.argsort(-sizes, kind="stable")[::2])
+        clusters = clusters_of(self._strings, None)[self.rows.rows["text"]]
+        sizes = np.bincount(clusters)
+        return np.isin(clusters, np.argsort(-sizes, kind="stable")[::2])
 
     def _untested_rows(self) -> np.ndarray:
         """A mask of the rows whose text is not also a test text of a task."""
         tested = [text for task in self.tasks for text in task.test_texts]
-        units = clusters_of([*self._spelt, *tested], None)
-        kept = ~np.isin(units[self.rows.rows["text"]], units[len(self.texts) :])
+        clusters = clusters_of([*self._strings, *tested], None)
+        kept = ~np.isin(clusters[self.rows.rows["text"]], clusters[len(self.texts) :])
         if kept.sum() < min(_FEWEST_CONTROL_ROWS, len(kept)):
             raise ValueError(
                 "The controls are fitted on texts, but nearly all of those are test texts of the tasks. Give "
@@ -221,8 +234,9 @@ class Bench:
         ]
         if "fidelity" in only:
             # max_tokens may have cut the last text short, and the count of rows cuts it at the same place.
-            options: dict[str, Any] = self._reading | {"max_tokens": len(text_of_row), "detail": True}
-            table = evals.fidelity(dictionaries, self.model, [self.texts[i] for i in texts], **options)
+            options: dict[str, Any] = {"max_tokens": len(text_of_row), "progress": self.progress}
+            chosen = [self.texts[i] for i in texts]
+            table = evals.fidelity(dictionaries, self.model, chosen, detail=True, **options, **self._keywords)
             tables.append(table.assign(item=texts[table["item"]]))
         return tables
 

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.data.labels import number_labels
@@ -19,7 +18,10 @@ from tokmix_lens.models.tokenising import Texts
 from tokmix_lens.stats.intervals import p_value
 from tokmix_lens.stats.splits import shuffled_labels
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.studies.token_checks import refitted, row_clusters
+from tokmix_lens.studies.stability import refitted
+from tokmix_lens.studies.study_inputs import check_draws, row_clusters
+
+_METRICS = ("max cosine", "top-10 cosine")
 
 
 @torch.no_grad()
@@ -67,11 +69,11 @@ def feature_alignment(
         )
     named = _directions(source, dictionary) if isinstance(source, TokenMixtureProbe) else [source]
     space, generator = Space(named[0], dictionary), torch.Generator().manual_seed(seed + 0x5EED)
-    isotropic = space.best(torch.randn(_enough("draws", draws), dictionary.d_model, generator=generator))
+    isotropic = space.best(torch.randn(check_draws("draws", draws), dictionary.d_model, generator=generator))
     nulls = {"isotropic": [isotropic] * len(named)}
     if isinstance(source, TokenMixtureProbe):
         space.dictionary.read(acts[:1])
-        classes, codes = number_labels(labels, len(acts))
+        classes, class_ids = number_labels(labels, len(acts))
         if classes.tolist() != source.classes_.tolist():
             raise ValueError(
                 f"These labels are {classes.tolist()}, and the probe's {source.classes_.tolist()}. Pass its "
@@ -82,52 +84,33 @@ def feature_alignment(
                 f"The probe was fitted on {source.n_rows_} rows, and acts holds {used.sum()} of them. Pass "
                 "them all."
             )
-        units = row_clusters(source, acts, groups, texts, codes)
+        clusters = row_clusters(source, acts, groups, texts, class_ids)
         random, rows, refits = np.random.default_rng(seed), acts[used], []
-        for _ in progress_bar(range(_enough("shuffles", shuffles)), "shuffles", progress):
-            refit = refitted(source, rows, shuffled_labels(codes[used], units[used], random), random)
+        for _ in progress_bar(range(check_draws("shuffles", shuffles)), "shuffles", progress):
+            refit = refitted(source, rows, shuffled_labels(class_ids[used], clusters[used], random), random)
             refits.append(torch.stack([direction.vector for direction in _directions(refit, dictionary)]))
         nulls[SHUFFLED_LABELS] = [space.best(vectors) for vectors in torch.stack(refits, dim=1)]
     if null is not None:
-        _enough("The number of directions in null", len(null))
+        check_draws("The number of directions in null", len(null))
         for other in null:
             named[0].check_alike(other, "Make the null at the same site.")
         nulls["yours"] = [space.best(torch.stack([other.vector for other in null]))] * len(named)
 
     records = []
     for i, direction in enumerate(named):
-        values, nearest = (
-            space.best(direction.vector[None])[0],
-            int(space.cosines(direction.vector[None]).argmax()),
-        )
+        values = space.best(direction.vector[None])[0]
+        nearest = int(space.cosines(direction.vector[None]).argmax())
         for name, drawn in nulls.items():
-            for metric, value, sample in zip(
-                ("max cosine", "top-10 cosine"), values, drawn[i].T, strict=True
-            ):
+            for metric, value, sample in zip(_METRICS, values, drawn[i].T, strict=True):
                 z = (value - sample.mean()) / sample.std(ddof=1)
                 records.append(
-                    (
-                        direction.name,
-                        metric,
-                        value,
-                        nearest,
-                        name,
-                        sample.mean(),
-                        z,
-                        p_value(value, sample),
-                        len(sample),
-                    )
+                    {"direction": direction.name, "metric": metric, "value": value, "nearest": nearest}
+                    | {"null": name, "null_mean": sample.mean(), "z": z}
+                    | {"p": p_value(value, sample), "draws": len(sample)}
                 )
-    columns = ["direction", "metric", "value", "nearest", "null", "null_mean", "z", "p", "draws"]
-    return of_kind("alignment", pd.DataFrame(records, columns=columns))
+    return of_kind("alignment", pd.DataFrame(records))
 
 
 def _directions(probe: TokenMixtureProbe, dictionary: Any) -> list[Direction]:
     site = getattr(dictionary, "site", None) if probe.origin_ is None else None
     return [probe.direction(label, site=site) for label in probe.classes_.tolist()]
-
-
-def _enough(name: str, count: int) -> int:
-    if check_count(name, count) < 5:
-        raise ValueError(f"{name} must be at least 5 to give a z-score, but is {count}.")
-    return count

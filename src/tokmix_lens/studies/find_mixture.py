@@ -1,5 +1,6 @@
 """From labelled texts to a probe, with the site chosen and the result tested."""
 
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,13 +13,11 @@ from sklearn.base import clone
 
 from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.capturing.capture import capture, parse_sites, reading_of_options
-from tokmix_lens.capturing.packing import ids_as_read
+from tokmix_lens.capturing.capture import capture_sites, reading_like
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site, depth
 from tokmix_lens.core.unembedding import Unembedding
-from tokmix_lens.data.labels import number_labels
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.mixture import baselines
 from tokmix_lens.mixture.baselines import Labelled, dense_probe, difference_in_means
@@ -26,9 +25,9 @@ from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.lm_head import unembedding
-from tokmix_lens.models.tokenising import Texts, checked_items, decoded
+from tokmix_lens.models.tokenising import Texts, checked_items
 from tokmix_lens.stats.accuracy import accuracies
-from tokmix_lens.stats.splits import PARTS, partition
+from tokmix_lens.studies.study_inputs import SplitTexts, block_sites, split_texts
 
 
 @attached_hooks_aside()
@@ -49,7 +48,17 @@ def find_mixture(
     epochs: int = 3,
     seed: int = 0,
     progress: bool = True,
-    **options: Any,
+    like: Any = None,
+    chat: bool = False,
+    bos: bool | None = None,
+    max_length: int | None = None,
+    include_first: bool = False,
+    pack: str | None = None,
+    to: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    shard_tokens: int | None = None,
+    batch_tokens: int | None = None,
+    site: None = None,
 ) -> TokenMixtureProbe:
     """Capture every block once, choose the site on validation rows, and report on test rows.
 
@@ -65,6 +74,9 @@ def find_mixture(
     - `split_`: each row's part, and `n_joined_`: how many texts or groups were joined to another for their
       text.
 
+    `solver`, `readable`, `ridge` and `epochs` are those of `TokenMixtureProbe`. The keywords from `like` to
+    `batch_tokens` are those of `capture`.
+
     Args:
         model: A model from any host.
         texts: As in `capture`.
@@ -78,52 +90,61 @@ def find_mixture(
         pool: `"last"` or `"mean"`.
         hooks: Hooks that act while the texts are read. Attached ones don't.
         basis: As in `unembedding`.
-        solver: As in `TokenMixtureProbe`.
-        readable: As in `TokenMixtureProbe`.
-        ridge: As in `TokenMixtureProbe`.
-        epochs: As in `TokenMixtureProbe`.
         seed: Fixes the split.
         progress: Show progress bars.
-        **options: Passed to `capture`, such as `chat=True`.
+        site: Refused. For one site, pass `sites=[site]`.
     """
     check_choice("pool", pool, ("last", "mean"))
-    if "site" in options:
-        raise TypeError(f"find_mixture chooses among sites. For one, pass sites=[{options['site']!r}].")
+    if site is not None:
+        raise TypeError(f"find_mixture chooses among sites. For one, pass sites=[{site!r}].")
     host = host_of(model)
-    items = checked_items(host, texts)
-    classes, codes = number_labels(labels, len(items))
-    ids = ids_as_read(host, items, reading_of_options(host, options | {"pool": pool}))
-    parts, units, n_joined = partition(decoded(host, items), classes, codes, groups, seed, ids)
-    train, validation, test = (parts == part for part in PARTS)
+    keywords = {"chat": chat, "bos": bos, "max_length": max_length, "include_first": include_first}
+    reading = reading_like(host, like, pool=pool, pack=pack, **keywords)
+    split = split_texts(host, checked_items(host, texts), labels, reading, groups=groups, seed=seed)
     head = unembedding(model, basis=basis)
     probe = TokenMixtureProbe(
         head, k, solver=solver, readable=readable, ridge=ridge, epochs=epochs, seed=seed
     )
     probe.check_parameters()
 
-    tried = list(dict.fromkeys(parse_sites(host, range(host.n_layers) if sites is None else sites).values()))
-    captured = capture(model, items, tried, pool=pool, hooks=hooks, progress=progress, **options)
-    scores = []
-    for site in progress_bar(tried, "fit", progress):
-        fitted = clone(probe).fit(captured[site][train], codes[train])
-        chances = fitted.predict_proba(captured[site][validation])
-        accuracy = np.mean(chances.argmax(axis=1) == codes[validation])
-        losses = -np.log(chances[np.arange(len(chances)), codes[validation]].clip(min=1e-15))
-        rows = head.view(captured[site][validation].tensor, captured[site].origin)
-        losses = losses[fit_to_learn_from(rows, torch.tensor(codes[validation])).numpy()]
-        scores.append((site, accuracy, losses.mean(), sem(losses), fitted.readability_ or 0.0))
-    table = pd.DataFrame(scores, columns=["site", "accuracy", "log_loss", "standard_error", "readability"])
+    tried = block_sites(host, sites)
+    storage: dict[str, Any] = {"to": to, "overwrite": overwrite, "shard_tokens": shard_tokens}
+    running: dict[str, Any] = {"hooks": hooks, "batch_tokens": batch_tokens, "progress": progress}
+    captured = capture_sites(model, split.items, tried, reading, **running, **storage)
+    table = pd.DataFrame(
+        _validated(clone(probe), head, captured[at], split) for at in progress_bar(tried, "fit", progress)
+    )
     acts = captured[tried[_best_site(table, host.n_layers)]]
 
-    probe.fit(acts[~test], classes[codes[~test]])
+    fitted_on = split.parts != "test"
+    probe.fit(acts[fitted_on], split.classes[split.class_ids[fitted_on]])
     probe.sites_ = table
-    probe.split_ = pd.Series(parts, name="split")
-    probe.report_ = _report(probe, head, acts, codes, parts, units)
-    probe.beats_chance_, probe.n_joined_ = bool(probe.report_["beats_chance"][0]), n_joined
-    probe.remember_clusters(acts, units)
+    probe.split_ = pd.Series(split.parts, name="split")
+    probe.report_ = _report(probe, head, acts, split)
+    probe.beats_chance_ = bool(probe.report_["beats_chance"][0])
+    probe.n_joined_ = split.n_joined
+    probe.remember_clusters(acts, split.clusters)
     if not probe.beats_chance_:
         warnings.warn(probe.chance_notice(), stacklevel=3)
     return probe
+
+
+def _validated(
+    probe: TokenMixtureProbe, head: Unembedding, acts: Activations, split: SplitTexts
+) -> dict[str, Any]:
+    """Fit on one site's training rows, and score on its validation rows."""
+    train, validation = split.parts == "train", split.parts == "validation"
+    truth = split.class_ids[validation]
+    chances = probe.fit(acts[train], split.class_ids[train]).predict_proba(acts[validation])
+    losses = -np.log(chances[np.arange(len(chances)), truth].clip(min=1e-15))
+    ordinary = fit_to_learn_from(head.view(acts[validation].tensor, acts.origin), torch.tensor(truth)).numpy()
+    return {
+        "site": acts.site,
+        "accuracy": np.mean(chances.argmax(axis=1) == truth),
+        "log_loss": losses[ordinary].mean(),
+        "standard_error": sem(losses[ordinary]),
+        "readability": probe.readability_ or 0.0,
+    }
 
 
 def _best_site(table: pd.DataFrame, n_layers: int) -> int:
@@ -138,23 +159,20 @@ def _best_site(table: pd.DataFrame, n_layers: int) -> int:
 
 
 def _report(
-    probe: TokenMixtureProbe,
-    head: Unembedding,
-    acts: Activations,
-    codes: np.ndarray,
-    parts: np.ndarray,
-    units: np.ndarray,
+    probe: TokenMixtureProbe, head: Unembedding, acts: Activations, split: SplitTexts
 ) -> pd.DataFrame:
-    x, y = head.view(acts.tensor, acts.origin), torch.tensor(codes)
-    held = parts == "test"
-    train, validation, test = (Labelled(x[parts == part], y[parts == part]) for part in PARTS)
+    """The probe and its baselines on the test rows."""
+    x, y = head.view(acts.tensor, acts.origin), torch.tensor(split.class_ids)
+    held = split.parts == "test"
+    train, validation, test = split.by_part(x)
     predictions = {
         baselines.SOLVERS[probe.solver]: probe.predict_proba(acts[held]).argmax(axis=1),
         baselines.DENSE_PROBE: dense_probe(train, validation).predict(test.x),
         baselines.DIFFERENCE_IN_MEANS: difference_in_means(Labelled(x[~held], y[~held])).predict(test.x),
-        baselines.MAJORITY_CLASS: np.bincount(codes[~held]).argmax(),
+        baselines.MAJORITY_CLASS: np.bincount(split.class_ids[~held]).argmax(),
     }
+    truth, clusters = split.class_ids[held], split.clusters[held]
     return pd.DataFrame(
-        {"method": method, "site": acts.site} | accuracies(predicted == codes[held], codes[held], units[held])
+        {"method": method, "site": acts.site} | accuracies(predicted == truth, truth, clusters)
         for method, predicted in predictions.items()
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +16,8 @@ from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 
 _KIND = "study"
-_MEANING = 2  # Raise it whenever a kept table's columns, method or split change.
+_TABLE_VERSION = 2  # Raise it whenever a kept table's columns, method or split change.
+Settings = dict[str, Any]
 
 
 class StudyFolder:
@@ -24,11 +26,13 @@ class StudyFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def kept(self, name: str, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
-        """The table of this name, computed only if it is not there yet in today's meaning."""
-        path = self.folder / "scores" / f"{name}-v{_MEANING}.json"
+    def kept(
+        self, name: str, compute: Callable[..., pd.DataFrame], /, *args: Any, **kwargs: Any
+    ) -> pd.DataFrame:
+        """The table of this name. `compute` gets the other arguments, and runs only if it isn't there yet."""
+        path = self.folder / "scores" / f"{name}-v{_TABLE_VERSION}.json"
         if not path.exists():
-            content = json.dumps(compute().to_dict("list")).encode()
+            content = json.dumps(compute(*args, **kwargs).to_dict("list")).encode()
             path.parent.mkdir(exist_ok=True)
             saving.write_file(path, content)
         try:
@@ -41,8 +45,17 @@ class StudyFolder:
 
 
 @contextmanager
-def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[StudyFolder]:
-    """Hold a new folder, or one that was made with this model and these settings."""
+def opened(
+    path: str | os.PathLike[str],
+    origin: Origin,
+    settings: Settings,
+    tidy: Callable[[Settings], Settings] = dict,
+) -> Iterator[StudyFolder]:
+    """Hold a new folder, or one that was made with this model and these settings.
+
+    `tidy` puts the folder's settings in the form of these, where the same ones can be written in two ways.
+    """
+    folder = Path(path).expanduser()
     record = folder / "settings"
     if folder.is_file() or (folder.exists() and any(folder.iterdir()) and not record.exists()):
         raise FileExistsError(f"{folder} exists and is not an earlier study. Choose a new or empty folder.")
@@ -50,7 +63,8 @@ def opened(folder: Path, origin: Origin, settings: dict[str, Any]) -> Iterator[S
     with saving.locked(record, _KIND):
         if not (record / saving.MANIFEST).exists():
             saving.write(record, saving.Saved(_KIND, now | {"origin": origin.to_json()}, {}))
-        was, remedy = saving.read(record, _KIND).fields, "Repeat its settings, or choose another folder."
+        was = tidy(saving.read(record, _KIND).fields)
+        remedy = "Repeat its settings, or choose another folder."
         Origin.from_json(was["origin"]).check_model(origin, f"The study in {folder}", remedy)
         if changed := [name for name in now if was.get(name) != now[name]]:
             raise FileExistsError(f"{folder} holds a study with other {listing(changed)}. {remedy}")

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch.nn.functional import cross_entropy
 
@@ -14,31 +15,34 @@ from tokmix_lens.core.kernels import product
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding, as_head
 from tokmix_lens.mixture import baselines
-from tokmix_lens.mixture.baselines import (
-    DIFFERENCE_IN_MEANS,
-    GAUSSIAN_HEAD,
-    MAJORITY_CLASS,
-    MIXTURE,
-    MLP,
-    NEAREST_BY_COSINE,
-    NON_NEGATIVE_L1,
-    RANDOM_TOKENS,
-    ROTATED_HEAD,
-    SHUFFLED_LABELS,
-    TEXT_LENGTH,
-    Labelled,
-    Linear,
-    Scorer,
-)
+from tokmix_lens.mixture.baselines import Labelled, Linear, Scorer
 from tokmix_lens.mixture.paper_recipe import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
-from tokmix_lens.stats.splits import PARTS, shuffled_labels
+from tokmix_lens.models.chat_templates import content_of
+from tokmix_lens.stats.splits import shuffled_labels
+from tokmix_lens.studies.study_inputs import SplitTexts
 
-BUDGETED = (MIXTURE, RANDOM_TOKENS, SHUFFLED_LABELS, GAUSSIAN_HEAD, ROTATED_HEAD)
-SITELESS = (TEXT_LENGTH, MAJORITY_CLASS)
+_BUDGETED = (
+    baselines.MIXTURE,
+    baselines.RANDOM_TOKENS,
+    baselines.SHUFFLED_LABELS,
+    baselines.GAUSSIAN_HEAD,
+    baselines.ROTATED_HEAD,
+)
 _RANDOM_TOKEN_SEEDS = (42, 123)
 _L1 = 1e-3
+_COLUMNS_AT_ONCE = 160  # Sites times classes that share the recipe's products.
+_ENTRIES_AT_ONCE = 2**28
 Record = dict[str, Any]
+
+
+class Job(NamedTuple):
+    """A kind of classifier, its solver if it has one, and the sites and budgets that are fitted together."""
+
+    kind: str
+    solver: str
+    sites: list[Any]
+    ks: list[int]
 
 
 @dataclass
@@ -47,75 +51,95 @@ class Fitter:
 
     acts: Mapping[Site, Activations]
     head: Unembedding
-    codes: np.ndarray
-    parts: np.ndarray
-    units: np.ndarray
-    lengths: np.ndarray
+    split: SplitTexts
     epochs: int
     seed: int
-    _made: tuple[str, Unembedding] | None = None
+    _control_head: tuple[str, Unembedding] | None = None
 
-    def budgeted(
-        self, method: str, solver: str, sites: Sequence[Site], ks: Sequence[int]
-    ) -> Iterator[Record]:
-        """A mixture of each size at each site."""
-        codes = self._shuffled if method == SHUFFLED_LABELS else self.codes
-        rows = [self._split(site, codes) for site in sites]
-        if method == RANDOM_TOKENS:
-            fits = (self._random_tokens(solver, rows, k) for k in ks)
+    def jobs(self, kind: str, solver: str, sites: list[Site], ks: list[int]) -> Iterator[Job]:
+        """The work for one kind of classifier. The recipe takes several sites at once."""
+        d_model, n_classes = self.head.shape[1], len(self.split.classes)
+        fit_in_memory = _ENTRIES_AT_ONCE // (len(self.split.items) * d_model)
+        width = max(1, min(_COLUMNS_AT_ONCE // n_classes, fit_in_memory))
+        together = [sites[start : start + width] for start in range(0, len(sites), width)]
+        apart = [[site] for site in sites]
+        if kind in (baselines.TEXT_LENGTH, baselines.MAJORITY_CLASS):
+            yield Job(kind, "", [None], [])
+        elif kind not in _BUDGETED:
+            runs = together if kind == baselines.NON_NEGATIVE_L1 else apart
+            yield from (Job(kind, "", run, []) for run in runs)
         else:
-            fits = ([fit] for fit in self._mixtures(solver, rows, self._head(method), ks))
-        for k, draws in zip(ks, fits, strict=True):
-            for site, split, mixtures in zip(sites, rows, zip(*draws, strict=True), strict=True):
-                scorers = [_linear(mixture, split[0]) for mixture in mixtures]
-                yield {"site": site, "k": k, "n_tokens": len(mixtures[0].rows)} | _scored(scorers, split)
+            few, many = [k for k in ks if k <= d_model], [k for k in ks if k > d_model]
+            if few and solver != "paper":
+                yield from (Job(kind, "forward", run, few) for run in apart)
+            if few and (solver == "paper" or (solver == "both" and kind == baselines.MIXTURE)):
+                yield from (Job(kind, "paper", run, few) for run in together)
+            if many:
+                yield from (Job(kind, "paper", run, many) for run in together)
 
-    def unbudgeted(self, method: str, sites: Sequence[Any]) -> Iterator[Record]:
+    @torch.no_grad()
+    def run(self, job: Job) -> pd.DataFrame:
+        """A row for each of the job's fits."""
+        with torch.autocast(self.head.atoms.device.type, enabled=False):
+            split = self._shuffled if job.kind == baselines.SHUFFLED_LABELS else self.split
+            rows = [split.by_part(self._features(site)) for site in job.sites]
+            fit = self._budgeted if job.ks else self._unbudgeted
+            return pd.DataFrame(fit(job, rows), dtype=object)
+
+    def _budgeted(self, job: Job, rows: list[list[Labelled]]) -> Iterator[Record]:
+        """A mixture of each size at each site."""
+        if job.kind == baselines.RANDOM_TOKENS:
+            fits = (self._random_tokens(job.solver, rows, k) for k in job.ks)
+        else:
+            fits = ([fit] for fit in self._mixtures(job.solver, rows, self._head(job.kind), job.ks))
+        for k, draws in zip(job.ks, fits, strict=True):
+            for site, parts, mixtures in zip(job.sites, rows, zip(*draws, strict=True), strict=True):
+                scorers = [_linear(mixture, parts[0]) for mixture in mixtures]
+                yield {"site": site, "k": k, "n_tokens": len(mixtures[0].rows)} | _scored(scorers, parts)
+
+    def _unbudgeted(self, job: Job, rows: list[list[Labelled]]) -> Iterator[Record]:
         """A baseline or a control that has no K."""
-        rows = [self._split(site, self.codes) for site in sites]
-        sizes: list[Any] = [None] * len(sites)
-        if method == NON_NEGATIVE_L1:
+        sizes: list[Any] = [None] * len(rows)
+        if job.kind == baselines.NON_NEGATIVE_L1:
             [mixtures] = self._mixtures("paper", rows, self.head, [len(self.head.atoms)], _L1)
-            scorers: list[Scorer] = [_linear(m, split[0]) for m, split in zip(mixtures, rows, strict=True)]
+            scorers: list[Scorer] = [_linear(m, parts[0]) for m, parts in zip(mixtures, rows, strict=True)]
             sizes = [len(mixture.rows) for mixture in mixtures]
         else:
-            scorers = [self._plain(method, train, validation) for train, validation, _ in rows]
-        for site, size, scorer, split in zip(sites, sizes, scorers, rows, strict=True):
-            yield {"site": site, "k": None, "n_tokens": size} | _scored([scorer], split)
+            scorers = [self._plain(job.kind, train, validation) for train, validation, _ in rows]
+        for site, size, scorer, parts in zip(job.sites, sizes, scorers, rows, strict=True):
+            yield {"site": site, "k": None, "n_tokens": size} | _scored([scorer], parts)
 
-    def _plain(self, method: str, train: Labelled, validation: Labelled) -> Scorer:
-        if method == DIFFERENCE_IN_MEANS:
+    def _plain(self, kind: str, train: Labelled, validation: Labelled) -> Scorer:
+        if kind == baselines.DIFFERENCE_IN_MEANS:
             return baselines.difference_in_means(train)
-        if method == NEAREST_BY_COSINE:
+        if kind == baselines.NEAREST_BY_COSINE:
             return baselines.nearest_by_cosine(train)
-        if method == MLP:
+        if kind == baselines.MLP:
             return baselines.mlp(train, self.epochs, self.seed)
-        if method == MAJORITY_CLASS:
+        if kind == baselines.MAJORITY_CLASS:
             return lambda x: train.y.bincount().log().expand(len(x), -1)
         return baselines.dense_probe(train, validation, refit=False)
 
-    def _split(self, site: Site | None, codes: np.ndarray) -> list[Labelled]:
+    def _features(self, site: Site | None) -> torch.Tensor:
+        """A row for each text: its activations, or with no site its length."""
         if site is None:  # With the square, a class can also be the one of middle length.
-            length = torch.tensor(self.lengths).log().float()
-            x = torch.stack([length, (length - length.mean()).square()], dim=1)
-        else:
-            x = self.head.view(self.acts[site].tensor.to(self.head.atoms), self.acts[site].origin)
-            if (x.amax(dim=0) - x.amin(dim=0)).max() <= 1e-5 * x[0].abs().max():
-                raise ValueError(
-                    f"At site {site!r} every row is the same. Leave it out of sites=, or use pool='mean'."
-                )
-        y = torch.tensor(codes, device=x.device)
-        return [Labelled(x[self.parts == part], y[self.parts == part]) for part in PARTS]
+            length = torch.tensor(list(map(_length, self.split.items))).log().float()
+            return torch.stack([length, (length - length.mean()).square()], dim=1)
+        x = self.head.view(self.acts[site].tensor.to(self.head.atoms), self.acts[site].origin)
+        if (x.amax(dim=0) - x.amin(dim=0)).max() <= 1e-5 * x[0].abs().max():
+            raise ValueError(
+                f"At site {site!r} every row is the same. Leave it out of sites=, or use pool='mean'."
+            )
+        return x
 
     def _mixtures(
         self, solver: str, rows: list[list[Labelled]], head: Unembedding, ks: Sequence[int], l1: float = 0.0
     ) -> Iterator[Sequence[Mixture]]:
         """For each k, each site's mixture."""
-        trains = [split[0] for split in rows]
+        trains = [parts[0] for parts in rows]
         if solver == "paper":
-            return solve_paper(
-                torch.stack([t.x for t in trains]), trains[0].y, head.atoms, ks, self.epochs, self.seed, l1
-            )
+            x = torch.stack([train.x for train in trains])
+            return solve_paper(x, trains[0].y, head.atoms, ks, self.epochs, self.seed, l1)
         return zip(*(solve(*train, head, ks, None) for train in trains), strict=True)
 
     def _random_tokens(self, solver: str, rows: list[list[Labelled]], k: int) -> list[Sequence[Mixture]]:
@@ -123,43 +147,47 @@ class Fitter:
         if k >= head.shape[0]:
             return list(self._mixtures(solver, rows, head, [k]))
         generators = (torch.Generator().manual_seed(seed) for seed in _RANDOM_TOKEN_SEEDS)
-        drawn = (torch.randperm(head.shape[0], generator=generator)[:k] for generator in generators)
+        heads = (as_head(head.atoms[torch.randperm(head.shape[0], generator=g)[:k]]) for g in generators)
         if solver == "paper":
-            return [next(self._mixtures(solver, rows, as_head(head.atoms[some]), [k])) for some in drawn]
-        heads = [as_head(head.atoms[some]) for some in drawn]
-        return [[solve(*split[0], few, [k], None, readable=False)[0] for split in rows] for few in heads]
+            return [next(self._mixtures(solver, rows, few, [k])) for few in heads]
+        return [[solve(*parts[0], few, [k], None, readable=False)[0] for parts in rows] for few in heads]
 
     @cached_property
-    def _shuffled(self) -> np.ndarray:
+    def _shuffled(self) -> SplitTexts:
         """Labels that say nothing, to fit and to choose on. The test rows keep their own."""
-        codes, random = self.codes.copy(), np.random.default_rng(self.seed)
-        for chosen in (self.parts == part for part in PARTS[:2]):
-            codes[chosen] = shuffled_labels(codes[chosen], self.units[chosen], random)
-        return codes
+        class_ids, random = self.split.class_ids.copy(), np.random.default_rng(self.seed)
+        for chosen in (self.split.parts == part for part in ("train", "validation")):
+            class_ids[chosen] = shuffled_labels(class_ids[chosen], self.split.clusters[chosen], random)
+        return self.split._replace(class_ids=class_ids)
 
-    def _head(self, method: str) -> Unembedding:
+    def _head(self, kind: str) -> Unembedding:
         atoms, generator = self.head.atoms, torch.Generator().manual_seed(self.seed + 0x5EED)
-        if method not in (GAUSSIAN_HEAD, ROTATED_HEAD):
+        if kind not in (baselines.GAUSSIAN_HEAD, baselines.ROTATED_HEAD):
             return self.head
-        if self._made is None or self._made[0] != method:
-            self._made = None  # One at a time: a head can take gigabytes.
-            if method == ROTATED_HEAD:
+        if self._control_head is None or self._control_head[0] != kind:
+            self._control_head = None  # One at a time: a head can take gigabytes.
+            if kind == baselines.ROTATED_HEAD:
                 turn = torch.linalg.qr(torch.randn(atoms.shape[1], atoms.shape[1], generator=generator)).Q
                 made = product(atoms, turn.to(atoms))
             else:
                 spread = atoms.norm().item() / atoms.numel() ** 0.5
                 made = torch.randn(atoms.shape, generator=generator).mul_(spread).to(atoms)
-            self._made = method, replace(self.head, atoms=made)
-        return self._made[1]
+            self._control_head = kind, replace(self.head, atoms=made)
+        return self._control_head[1]
+
+
+def _length(item: Any) -> int:
+    """In characters, or in tokens if it is a list of ids."""
+    return sum(len(content_of(m)) for m in item) if isinstance(item[0], Mapping) else len(item)
 
 
 def _linear(mixture: Mixture, train: Labelled) -> Linear:
     return Linear(mixture.vectors, mixture.bias, train.x.mean(dim=0))
 
 
-def _scored(scorers: Sequence[Scorer], split: list[Labelled]) -> Record:
+def _scored(scorers: Sequence[Scorer], parts: list[Labelled]) -> Record:
     """Averaged over the scorers. `hits` has a digit for each test row: how many of them got it right."""
-    _, validation, test = split
+    _, validation, test = parts
     scores = torch.cat([scorer(validation.x) for scorer in scorers])
     truth = validation.y.repeat(len(scorers))
     hits = torch.stack([scorer(test.x).argmax(dim=1) == test.y for scorer in scorers]).sum(dim=0)

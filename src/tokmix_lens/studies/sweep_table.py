@@ -7,9 +7,10 @@ from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.mixture.baselines import BASELINES, CONTROLS, DENSE_PROBE, MIXTURE, RECIPE, SOLVERS
 from tokmix_lens.stats.accuracy import accuracies
 from tokmix_lens.stats.intervals import lead_interval, retained_interval
-from tokmix_lens.studies.sweep_methods import BUDGETED
+from tokmix_lens.studies.study_inputs import SplitTexts
 
 SATURATED = 0.95
+_ROLES = {MIXTURE: "mixture"} | dict.fromkeys(BASELINES, "baseline") | dict.fromkeys(CONTROLS, "control")
 
 
 def method_name(kind: str, solver: str) -> str:
@@ -19,23 +20,22 @@ def method_name(kind: str, solver: str) -> str:
     return f"{kind}, {RECIPE}" if solver == "paper" else kind
 
 
-def sweep_table(fits: pd.DataFrame, codes: np.ndarray, units: np.ndarray, kinds: list[str]) -> pd.DataFrame:
-    """`fits` has each fit's `kind`, `solver` and record. `codes` and `units` are those of the test rows."""
-    fits = fits.astype(
-        {"k": "Int64", "n_tokens": "Int64", "site": object, "validation": float, "loss": float}
-    )
-    fits = fits.assign(
+def sweep_table(fits: pd.DataFrame, split: SplitTexts, kinds: list[str]) -> pd.DataFrame:
+    """`fits` has each fit's `kind`, `solver` and record. Rows come in the order of `kinds`."""
+    test = split.parts == "test"
+    class_ids, clusters = split.class_ids[test], split.clusters[test]
+    types = {"k": "Int64", "n_tokens": "Int64", "site": object, "validation": float, "loss": float}
+    fits = fits.astype(types).assign(
         order=fits["kind"].map(kinds.index),
         method=list(map(method_name, fits["kind"], fits["solver"])),
-        role=[
-            "baseline" if k in BASELINES else "control" if k in CONTROLS else "mixture" for k in fits["kind"]
-        ],
-    ).sort_values(["order", "solver", "k"], kind="stable", ignore_index=True)
+        role=[_ROLES[kind] for kind in fits["kind"]],
+    )
+    fits = fits.sort_values(["order", "solver", "k"], kind="stable", ignore_index=True)
     hits = [np.array(list(digits), float) / n for digits, n in zip(fits["hits"], fits["draws"], strict=True)]
     ranked = fits.sort_values(["validation", "loss"], ascending=[False, True], kind="stable")
     best = ranked.drop_duplicates(["method", "k"]).sort_index()
     table = fits[["method", "role", "solver", "k", "n_tokens", "site", "validation"]]
-    table = table.join(pd.DataFrame(accuracies(row, codes, units) for row in hits))
+    table = table.join(pd.DataFrame(accuracies(row, class_ids, clusters) for row in hits))
     table = table.assign(chosen=table.index.isin(best.index), saturates=False)
 
     def fill(name: str, row: int, interval: tuple[float, ...]) -> None:
@@ -48,15 +48,13 @@ def sweep_table(fits: pd.DataFrame, codes: np.ndarray, units: np.ndarray, kinds:
     for (kind, solver), rows in best.groupby(["kind", "solver"]):
         for row, k in rows["k"].items():
             if len(dense):
-                fill("of_dense", row, retained_interval(hits[row], hits[dense[0]], units))
+                fill("of_dense", row, retained_interval(hits[row], hits[dense[0]], clusters))
             if kind == MIXTURE:
-                fill("retention", row, retained_interval(hits[row], hits[rows.index[-1]], units))
+                fill("retention", row, retained_interval(hits[row], hits[rows.index[-1]], clusters))
             # A control is set against the mixture of its own solver, and the recipe against ours.
-            rival = (
-                at_budget.get(("forward" if kind == MIXTURE else solver, k), row) if kind in BUDGETED else row
-            )
+            rival = at_budget.get(("forward" if kind == MIXTURE else solver, k), row)
             if rival != row:
-                fill("lead", row, lead_interval(hits[rival], hits[row], units))
+                fill("lead", row, lead_interval(hits[rival], hits[row], clusters))
         if kind == MIXTURE:
             enough = rows["validation"] >= SATURATED * rows["validation"].iloc[-1]
             table.loc[enough.idxmax(), "saturates"] = True

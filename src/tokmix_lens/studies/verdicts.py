@@ -38,6 +38,7 @@ _OF_RECONSTRUCTION = {
 _ROUNDING = {"fvu": 1e-8, "kl": 1e-6}  # Below these, a verdict would only rank rounding errors.
 BEATS = "beats every control"
 _COLUMNS = ["control", "margin", "margin_low", "margin_high", "verdict"]
+_NO_MARGIN = ("", np.nan, np.nan, np.nan)
 
 
 class Comparison(pd.DataFrame):
@@ -77,25 +78,25 @@ def _described(metric: str) -> tuple[str, int]:
 def _against(
     groups: dict[Any, pd.DataFrame], name: str, metric: str, controls: Sequence[str] | None
 ) -> tuple[Any, ...]:
+    """One row's `_COLUMNS`. `controls` is None for a dictionary that is itself a control."""
     better, own = _described(metric)[1], groups[name, metric]
     if not controls or not better:
-        return "", np.nan, np.nan, np.nan, "" if controls is not None else "control"
-    errors = [groups[name, each] for each in _ROUNDING if (name, each) in groups]
-    if (
-        metric in _OF_RECONSTRUCTION
-        and errors
-        and errors[0]["total"].sum() < _ROUNDING[errors[0]["metric"].iloc[0]] * errors[0]["weight"].sum()
-    ):
-        return "", np.nan, np.nan, np.nan, "exact, as any complete basis is"
+        return *_NO_MARGIN, "" if controls is not None else "control"
+    error = next((each for each in _ROUNDING if (name, each) in groups), None)
+    if metric in _OF_RECONSTRUCTION and error:
+        items = groups[name, error]
+        if items["total"].sum() < _ROUNDING[error] * items["weight"].sum():
+            return *_NO_MARGIN, "exact, as any complete basis is"
     (least, most), margins = range_of(metric), {}
     for control in controls:
         theirs = groups.get((control, metric), own[:0])["total"]
         paired = own.assign(total=better * (own["total"] - theirs.reindex(own.index))).dropna(subset="total")
         margins[control] = interval_of(paired.reset_index(), (least - most, most - least))[:3]
     if np.isnan(list(margins.values())).any():
-        return "", np.nan, np.nan, np.nan, "too few items to judge"
+        return *_NO_MARGIN, "too few items to judge"
     lost = [control for control in controls if margins[control][2] < 0]
     unbeaten = [control for control in controls if not margins[control][1] > 0]
     control = min(lost or unbeaten or controls, key=lambda each: margins[each][0])
-    verdict = f"worse than {control}" if lost else f"not shown to beat {control}" if unbeaten else BEATS
-    return control, *margins[control], verdict
+    if lost:
+        return control, *margins[control], f"worse than {control}"
+    return control, *margins[control], f"not shown to beat {control}" if unbeaten else BEATS

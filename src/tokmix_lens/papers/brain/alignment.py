@@ -1,23 +1,26 @@
 """The Token-Mixture paper's fMRI experiment, with the nulls that it needs."""
 
+import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from sklearn.model_selection import StratifiedKFold
 from threadpoolctl import threadpool_limits
 
-from tokmix_lens.capturing.capture import capture
+from tokmix_lens.capturing.capture import capture_sites, reading_like
 from tokmix_lens.core.checks import check_choice, check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.evals.captured_inputs import past_first_position
+from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.mixture.paper_recipe import epochs_for, solve_paper
 from tokmix_lens.mixture.solver import solve
 from tokmix_lens.models.attach import host_of
@@ -26,7 +29,7 @@ from tokmix_lens.models.lm_head import unembedding
 from tokmix_lens.papers.brain.fmri_files import Brain
 from tokmix_lens.papers.brain.voxel_maps import Maps, standardised
 from tokmix_lens.stats.intervals import p_value
-from tokmix_lens.studies.sweep import block_sites, token_budgets
+from tokmix_lens.studies.study_inputs import block_sites, token_budgets
 
 _METRICS = ("meta-correlation", "sign agreement")
 _FOLDS = 3
@@ -48,11 +51,23 @@ def brain_alignment(
     draws: int = 199,
     seed: int = 0,
     progress: bool = True,
-    **options: Any,
+    pool: str = "last",
+    like: Any = None,
+    chat: bool = False,
+    bos: bool | None = None,
+    max_length: int | None = None,
+    include_first: bool = False,
+    pack: str | None = None,
+    hooks: Sequence[Hook] = (),
+    to: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    shard_tokens: int | None = None,
+    batch_tokens: int | None = None,
 ) -> pd.DataFrame:
     """Whether voxels follow a probe's score of words as they follow the words' rating.
 
-    The probe tells words above the median rating from the rest, and is fitted on two thirds of them.
+    The probe tells words above the median rating from the rest, and is fitted on two thirds of them. The
+    keywords from `pool` on are those of `capture`, but words follow BOS if any is one token.
 
     Args:
         model: A model from any host.
@@ -67,7 +82,6 @@ def brain_alignment(
         draws: For each null.
         seed: Fixes the split and the nulls.
         progress: Show progress bars.
-        **options: Passed to `capture`, such as `chat=True`. Words follow BOS if any is one token.
 
     Returns:
         A row for each `subject` (and their `"mean"`), `region`, `k`, `site`, `metric` and choice of `words`:
@@ -80,7 +94,7 @@ def brain_alignment(
     if not isinstance(brain, Brain):
         raise TypeError(f"brain must be a Brain, but is a {type(brain).__name__}. Use read_brain or Brain.")
     check_choice("solver", solver, ("forward", "paper"))
-    check_choice("pool", options.get("pool", "last"), ("last", "mean"))
+    check_choice("pool", pool, ("last", "mean"))
     if "{}" not in template or not 0 < level <= 1:
         raise ValueError(f"Wanted a template with {{}} and 0 < level <= 1, but got {template!r} and {level}.")
     check_count("draws", draws)
@@ -89,24 +103,29 @@ def brain_alignment(
     median = np.median(brain.ratings)
     high = brain.ratings > median if median < brain.ratings.max() else brain.ratings >= median
     texts = [template.replace("{}", word) for word in brain.words]
-    acts = capture(model, texts, tried, progress=progress, **past_first_position(host, texts, options))
+    keywords = {"chat": chat, "bos": bos, "max_length": max_length, "include_first": include_first}
+    reading = past_first_position(host, texts, reading_like(host, like, pool=pool, pack=pack, **keywords))
+    storage: dict[str, Any] = {"to": to, "overwrite": overwrite, "shard_tokens": shard_tokens}
+    running: dict[str, Any] = {"hooks": hooks, "batch_tokens": batch_tokens, "progress": progress}
+    acts = capture_sites(model, texts, tried, reading, **running, **storage)
     rows = torch.stack([head.view(acts[site].tensor, acts[site].origin) for site in tried]).to(head.atoms)
 
     folds = list(StratifiedKFold(_FOLDS, shuffle=True, random_state=seed).split(high, high))
     epochs = epochs_for(len(folds[0][0])) if epochs is None else check_count("epochs", epochs)
-    logits = [_logits(rows, high, train, head, budgets, solver, epochs, seed) for train, _ in folds]
+    logits = [
+        _logits(rows, high, train, head, budgets, solver=solver, epochs=epochs, seed=seed)
+        for train, _ in folds
+    ]
     held_out, called = np.empty_like(logits[0]), np.empty(logits[0].shape, bool)
     for (_, test), scores in zip(folds, logits, strict=True):  # Each fold's probe has a scale of its own.
         held_out[test], called[test] = standardised(scores[test]), scores[test] > 0
-    rating, scores = (
-        standardised(brain.ratings[:, None])[:, 0],
-        standardised(np.hstack([logits[0], held_out])),
-    )
+    rating = standardised(brain.ratings[:, None])[:, 0]
+    scores = standardised(np.hstack([logits[0], held_out]))
     probes = pd.DataFrame([(k, site) for k in budgets for site in tried], columns=["k", "site"])
     probes["accuracy"] = (called == high[:, None]).mean(axis=0)
     probes["chosen"] = probes.index.isin(probes.groupby("k")["accuracy"].idxmax())
     probes = pd.concat([probes.assign(words=words) for words in ("all", "held out")], ignore_index=True)
-    table = score_alignment(brain, rating, scores, level, draws, seed, progress)
+    table = score_alignment(brain, rating, scores, level=level, draws=draws, seed=seed, progress=progress)
     table = table.join(probes.assign(rating_r=rating @ scores), on="score").drop(columns="score")
     # A probe that has seen the words knows their classes, which a made-up score does not.
     table.loc[table["words"] == "all", ["made_up", "p_made_up"]] = np.nan
@@ -121,19 +140,20 @@ def _logits(
     train: np.ndarray,
     head: Unembedding,
     ks: list[int],
+    *,
     solver: str,
     epochs: int,
     seed: int,
 ) -> Float[np.ndarray, "words budgets*sites"]:
+    """Every word's score by a probe of each size at each site, fitted on the words in `train`."""
     x, y = rows[:, train], torch.tensor(high[train], device=rows.device).long()
     few = [k for k in ks if k <= head.shape[1] and solver == "forward"]
     fits = [solve(each, y, head, few, None) if few else [] for each in x]
-    for start in range(0, len(x) if len(few) < len(ks) else 0, _SITES_AT_ONCE):
-        for mixtures in solve_paper(
-            x[start : start + _SITES_AT_ONCE], y, head.atoms, ks[len(few) :], epochs, seed
-        ):
-            for site, mixture in enumerate(mixtures, start):
-                fits[site].append(mixture)
+    if many := ks[len(few) :]:
+        for start in range(0, len(x), _SITES_AT_ONCE):
+            for mixtures in solve_paper(x[start : start + _SITES_AT_ONCE], y, head.atoms, many, epochs, seed):
+                for site, mixture in enumerate(mixtures, start):
+                    fits[site].append(mixture)
     centred = (rows - x.mean(dim=1, keepdim=True)).double().cpu()
     columns = [
         centred[site] @ own[i].vectors.diff(dim=0)[0] + own[i].bias.diff()
@@ -147,6 +167,7 @@ def score_alignment(
     brain: Brain,
     rating: Float[np.ndarray, "words"],
     scores: Float[np.ndarray, "words k"],
+    *,
     level: float,
     draws: int,
     seed: int,
@@ -169,9 +190,8 @@ def score_alignment(
         with threadpool_limits(1 if brain.voxels[name].size < 2**20 else None, user_api="blas"):
             found, counts = maps.compare(rating, scores)
             shuffled = [maps.compare(rating[order], scores[order])[0] for order in orders]
-            figures = np.stack(
-                [found, *shuffled, *(maps.compare(rating, made_up(order))[0] for order in orders)]
-            )
+            invented = [maps.compare(rating, made_up(order))[0] for order in orders]
+        figures = np.stack([found, *shuffled, *invented])
         for i, (region, count) in enumerate(zip(maps.regions, counts, strict=True)):
             own = figures[:, :, i]
             tables.append(_rows(name, region, count, own))
@@ -187,17 +207,15 @@ def score_alignment(
 def _rows(
     subject: str, region: str, n_voxels: int, figures: Float[np.ndarray, "1+2*draws 2 k"]
 ) -> pd.DataFrame:
-    value, (null, made_up) = figures[0].ravel(), np.split(figures[1:].reshape(len(figures) - 1, -1), 2)
+    """`figures` has the real one, then those with shuffled words, then those of made-up scores."""
+    flat = rearrange(figures, "draw metric score -> draw (metric score)")
+    value, (null, made_up) = flat[0], np.split(flat[1:], 2)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A small region has no figure.
         means = np.nanmean(null, axis=0), np.nanmean(made_up, axis=0)
     size = figures.shape[2]
     return pd.DataFrame(
-        {
-            "subject": subject,
-            "region": region,
-            "score": np.tile(np.arange(size), 2),
-            "metric": np.repeat(_METRICS, size),
-        }
+        {"subject": subject, "region": region}
+        | {"score": np.tile(np.arange(size), 2), "metric": np.repeat(_METRICS, size)}
         | {"value": value, "null": means[0], "excess": value - means[0], "p": p_value(value, null)}
         | {"made_up": means[1], "p_made_up": p_value(value, made_up), "n_voxels": n_voxels}
     )
