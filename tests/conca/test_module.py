@@ -9,7 +9,7 @@ from benchmarks.conca import formula as conca_formula
 from tiny import assert_close, assert_same_weights, settings, trained
 from tokmix_lens.activations.training_data import feed_of
 from tokmix_lens.conca.config import NORMS, SURROGATES
-from tokmix_lens.conca.run import Run
+from tokmix_lens.conca.training_state import Run
 from tokmix_lens.core import saving
 
 ROWS = torch.randn(400, 8, generator=torch.Generator().manual_seed(0)) * 5 + 30

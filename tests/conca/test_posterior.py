@@ -8,8 +8,8 @@ from torch.nn.functional import normalize
 import tiny
 import tokmix_lens as tml
 from planted import noise
-from tokmix_lens.conca.posterior import posterior_step, start_from
-from tokmix_lens.conca.weights import Weights, share_of
+from tokmix_lens.conca.objective import Weights, share_of
+from tokmix_lens.conca.posterior_objective import posterior_step, start_from
 from tokmix_lens.core.torchrun import ALONE
 
 SMALL = {"width": 96, "batch_size": 256, "steps": 20, "warmup": 5}
@@ -17,7 +17,7 @@ SMALL = {"width": 96, "batch_size": 256, "steps": 20, "warmup": 5}
 
 @pytest.mark.parametrize("penalty_rows", [None, 300])
 def test_the_step_is_autograds(penalty_rows, monkeypatch):
-    monkeypatch.setattr("tokmix_lens.conca.posterior._ENTRIES_AT_ONCE", {"cpu": 1})
+    monkeypatch.setattr("tokmix_lens.conca.posterior_objective._ENTRIES_AT_ONCE", {"cpu": 1})
     config, rows = (
         tml.ConCAConfig(width=40, batch_size=600, penalty_rows=penalty_rows),
         (noise(600, 9) * noise(9) + 1).double(),

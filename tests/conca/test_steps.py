@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 import tokmix_lens as tml
 from benchmarks.conca import formula as conca_formula
-from tokmix_lens.conca import collapsed
-from tokmix_lens.conca.collapsed import collapsed_step
+from tokmix_lens.conca import surrogate_collapsed_step
 from tokmix_lens.conca.config import NORMS, SURROGATES
-from tokmix_lens.conca.plain import plain_step
-from tokmix_lens.conca.run import choose_step
-from tokmix_lens.conca.weights import Weights, initial_weights, share_of
+from tokmix_lens.conca.objective import Weights, initial_weights, share_of
+from tokmix_lens.conca.surrogate_collapsed_step import collapsed_step
+from tokmix_lens.conca.surrogate_plain_step import plain_step
+from tokmix_lens.conca.training_state import choose_step
 from tokmix_lens.core.torchrun import Ranks
 
 
@@ -36,7 +36,7 @@ def by_formula(weights, rows, config):
 @pytest.mark.parametrize("surrogate", SURROGATES)
 @pytest.mark.parametrize("norm", NORMS)
 def test_both_steps_equal_plain_autograd(norm, surrogate, penalty_rows, monkeypatch):
-    monkeypatch.setitem(collapsed._TILE, "cpu", (10, 7))  # Tiles that divide nothing evenly.
+    monkeypatch.setitem(surrogate_collapsed_step._TILE, "cpu", (10, 7))  # Tiles that divide nothing evenly.
     config = tml.ConCAConfig(
         objective="surrogate",
         width=96,

@@ -74,7 +74,7 @@ def test_when_a_rank_dies_the_other_says_so_and_nothing_is_lost(tmp_path):
         f"""
         import os, torch, tokmix_lens as tml
         from tokmix_lens import ConCAConfig
-        from tokmix_lens.conca.run import Run
+        from tokmix_lens.conca.training_state import Run
         rank, measure = int(os.fork() == 0), Run.measure
         os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}")
         Run.measure = lambda run, rows: os._exit(9) if rank and run.step == 7 else measure(run, rows)

@@ -10,7 +10,7 @@ import torch
 import tiny
 import tokmix_lens as tml
 from tiny import assert_close, assert_same_weights, settings, trained
-from tokmix_lens.conca import run
+from tokmix_lens.conca import training_state
 from tokmix_lens.conca.config import NORMS, SURROGATES
 
 ROWS = torch.randn(700, 16, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.2, 2, 16) + 3
@@ -94,7 +94,7 @@ def test_a_run_resumes_after_its_average_has_left_its_weights(tmp_path):
 def test_ctrl_c_in_the_middle_of_an_update_keeps_a_whole_step(kind, interrupt_at, monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    adam, calls = run.adam, []
+    adam, calls = training_state.adam, []
 
     def interrupted(*args, **kwargs):
         calls.append(adam(*args, **kwargs))
@@ -102,7 +102,7 @@ def test_ctrl_c_in_the_middle_of_an_update_keeps_a_whole_step(kind, interrupt_at
             signal.raise_signal(signal.SIGINT)
 
     with monkeypatch.context() as patch:
-        patch.setattr(run, "adam", interrupted)
+        patch.setattr(training_state, "adam", interrupted)
         with pytest.warns(UserWarning, match="stopped at step 3"):
             part = trained(ROWS, tiny.variant(kind))
     assert_same_weights(trained(ROWS, part.config, resume=part), trained(ROWS, part.config))

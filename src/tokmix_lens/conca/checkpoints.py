@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokmix_lens.activations.training_data import Feed
 from tokmix_lens.conca.module import ConCA
-from tokmix_lens.conca.run import Run
+from tokmix_lens.conca.training_state import Run
 
 _MAY_CHANGE = ("steps", "step", "mixed_precision")
 

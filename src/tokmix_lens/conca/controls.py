@@ -11,7 +11,7 @@ from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.activations.training_data import Feed, Standardiser, feed_of
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import ConCA
-from tokmix_lens.conca.run import Run
+from tokmix_lens.conca.training_state import Run
 from tokmix_lens.dictionaries.clamping import Readout
 from tokmix_lens.dictionaries.dense_dictionary import DenseDictionary
 from tokmix_lens.dictionaries.dictionary import Dictionary, Rows

@@ -12,9 +12,9 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from tokmix_lens.conca.collapsed import tiles
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
-from tokmix_lens.conca.weights import normalise_groups
+from tokmix_lens.conca.objective import normalise_groups
+from tokmix_lens.conca.surrogate_collapsed_step import tiles
 from tokmix_lens.core import saving
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.origin import Origin

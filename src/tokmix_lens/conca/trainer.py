@@ -16,11 +16,11 @@ import pandas as pd
 import torch
 
 from tokmix_lens.activations.training_data import Feed, feed_of
-from tokmix_lens.conca import checkpoints, posterior
+from tokmix_lens.conca import checkpoints, posterior_objective
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import KIND, ConCA
-from tokmix_lens.conca.run import Run
-from tokmix_lens.conca.surrogates import penalty
+from tokmix_lens.conca.surrogate_penalties import penalty
+from tokmix_lens.conca.training_state import Run
 from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
@@ -189,7 +189,9 @@ class _Job:
         batches = batches_for(conca, held_out, max(64, 2**23 // config.width))
         for z in map(conca.encode_rows, batches):
             cost += (
-                (posterior.penalty(z / config.spread) if ours else penalty(config.surrogate, z)).sum().item()
+                (posterior_objective.penalty(z / config.spread) if ours else penalty(config.surrogate, z))
+                .sum()
+                .item()
             )
         row = {"step": conca.step, "rows": conca.step * config.batch_size} | metrics
         row |= {"penalty": cost / len(held_out), "seconds": time.monotonic() - self._started}

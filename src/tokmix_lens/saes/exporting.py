@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import ConCA
-from tokmix_lens.conca.weights import normalise_groups
+from tokmix_lens.conca.objective import normalise_groups
 from tokmix_lens.dictionaries.dense_dictionary import QUANTILES
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hosts.transformer_bridge import BridgeHost

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.weights import Batch, Weights
+from tokmix_lens.conca.objective import Batch, Weights
 from tokmix_lens.core.kernels import product
 
 _SHARPNESS = 3.0  # The posterior's logits, in standard deviations of a code.

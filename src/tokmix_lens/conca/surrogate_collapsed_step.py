@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
-from tokmix_lens.conca.surrogates import penalty, slope
-from tokmix_lens.conca.weights import Batch, Weights
+from tokmix_lens.conca.objective import Batch, Weights
+from tokmix_lens.conca.surrogate_penalties import penalty, slope
 from tokmix_lens.core.kernels import product
 
 _TILE = {"cpu": (1024, 1024)}

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
-from tokmix_lens.conca.surrogates import penalty
-from tokmix_lens.conca.weights import Batch, Weights, normalise_groups
+from tokmix_lens.conca.objective import Batch, Weights, normalise_groups
+from tokmix_lens.conca.surrogate_penalties import penalty
 from tokmix_lens.core.kernels import product
 
 

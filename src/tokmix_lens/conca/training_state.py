@@ -10,12 +10,12 @@ from torch.optim.adam import adam
 
 from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.activations.training_data import Feed, Rows, Standardiser
-from tokmix_lens.conca.collapsed import collapsed_step
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.module import ConCA
-from tokmix_lens.conca.plain import plain_step
-from tokmix_lens.conca.posterior import best_decoder, posterior_step, start_from
-from tokmix_lens.conca.weights import Weights, initial_weights, share_of
+from tokmix_lens.conca.objective import Weights, initial_weights, share_of
+from tokmix_lens.conca.posterior_objective import best_decoder, posterior_step, start_from
+from tokmix_lens.conca.surrogate_collapsed_step import collapsed_step
+from tokmix_lens.conca.surrogate_plain_step import plain_step
 from tokmix_lens.core.checks import check_memory
 from tokmix_lens.core.kernels import multiplies_bfloat16, product
 from tokmix_lens.core.torchrun import ALONE, Ranks
