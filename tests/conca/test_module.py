@@ -27,11 +27,11 @@ def test_the_folded_dictionary_gives_the_trained_codes(norm):
     for _ in range(9):
         run.measure(ROWS[:128])
         run.update()
-    z = conca_formula.codes(run.weights, run.units(feed.sample), config, kept=1)
+    z = conca_formula.codes(run.weights, run.standardiser(feed.sample), config, kept=1)
     assert_close(run.dictionary().encode(feed.sample), z)
     assert_close(
         run.dictionary().decode(z),
-        (z @ run.weights.decoder + run.weights.offset) * run.units.scale + run.units.centre,
+        (z @ run.weights.decoder + run.weights.offset) * run.standardiser.scale + run.standardiser.centre,
     )
 
 
@@ -92,6 +92,7 @@ def test_pitfall_10_every_variant_loads_as_itself(norm, surrogate, tmp_path):
     assert_same_weights(loaded, conca)
     assert (loaded.config, loaded.origin, loaded.training) == (conca.config, conca.origin, False)
     assert loaded.history.equals(conca.history)
+    assert loaded.history.attrs == conca.history.attrs == {"kind": "training"}
     assert torch.equal(copy.deepcopy(loaded).encode(tiny.token_rows()), conca.encode(tiny.token_rows()))
 
 

@@ -8,8 +8,10 @@ from torch.nn.functional import normalize
 import tiny
 import tokmix_lens as tml
 from planted import noise
+from tokmix_lens.conca import config as settings
 from tokmix_lens.conca.objective import Weights, share_of
-from tokmix_lens.conca.posterior_objective import posterior_step, start_from
+from tokmix_lens.conca.posterior_objective import Posterior
+from tokmix_lens.conca.training_state import OBJECTIVES
 from tokmix_lens.core.torchrun import ALONE
 
 SMALL = {"width": 96, "batch_size": 256, "steps": 20, "warmup": 5}
@@ -22,9 +24,10 @@ def test_the_step_is_autograds(penalty_rows, monkeypatch):
         tml.ConCAConfig(width=40, batch_size=600, penalty_rows=penalty_rows),
         (noise(600, 9) * noise(9) + 1).double(),
     )
-    weights = Weights(*(weight.double() for weight in start_from(rows.float(), config)))
+    objective = Posterior(config, 9)
+    weights = Weights(*(weight.double() for weight in objective.initial_weights(rows.float())))
     before, out = weights.encoder.clone(), Weights(*map(torch.zeros_like, weights))
-    found = posterior_step(weights, share_of(rows, config, ALONE, 0), config, out)[1]
+    found = objective.gradients(weights, share_of(rows, config, ALONE, 0), out, half=False)[1]
 
     encoder, x = before[:, :-1].clone().requires_grad_(), rows - rows.mean(dim=0)
     z = (
@@ -98,3 +101,20 @@ def test_a_setting_of_the_other_objective_is_refused(setting):
         tml.ConCAConfig(**setting)
     with pytest.raises(ValueError, match="no choice of spread"):
         tml.ConCAConfig(objective="surrogate", spread=1, **setting)
+
+
+def test_another_objective_needs_only_a_class_and_its_settings(monkeypatch, tmp_path):
+    class Frozen(Posterior):
+        def rates(self):
+            return {}
+
+    monkeypatch.setitem(OBJECTIVES, "frozen", Frozen)
+    monkeypatch.setitem(settings._OWN_SETTINGS, "frozen", ())
+    rows, config = noise(999, 8), tml.ConCAConfig(objective="frozen", **SMALL)
+    tiny.trained(rows, config, to=tmp_path)
+    conca = tml.load(tmp_path)
+    assert conca.config == config
+    assert "objective='frozen'" in repr(conca)
+    tiny.assert_close(conca.encoder, tml.controls(rows, 96)["untrained-data"].encoder)
+    with pytest.raises(ValueError, match=r"no choice of norm.*objective='surrogate'"):
+        tml.ConCAConfig(objective="frozen", norm="layer")

@@ -7,16 +7,17 @@ import tokmix_lens as tml
 from benchmarks.conca import formula as conca_formula
 from tokmix_lens.conca import surrogate_collapsed_step
 from tokmix_lens.conca.config import NORMS, SURROGATES
-from tokmix_lens.conca.objective import Weights, initial_weights, share_of
+from tokmix_lens.conca.objective import Weights, share_of
 from tokmix_lens.conca.surrogate_collapsed_step import collapsed_step
+from tokmix_lens.conca.surrogate_objective import Surrogate
 from tokmix_lens.conca.surrogate_plain_step import plain_step
-from tokmix_lens.conca.training_state import choose_step
 from tokmix_lens.core.torchrun import Ranks
 
 
 def problem(config, d_model, dtype=torch.float64):
     generator = torch.Generator().manual_seed(config.seed)
-    moved = (w + 0.2 * torch.randn(w.shape, generator=generator) for w in initial_weights(config, d_model))
+    first = Surrogate(config, d_model).initial_weights(torch.empty(0, d_model))
+    moved = (w + 0.2 * torch.randn(w.shape, generator=generator) for w in first)
     rows = 1 + torch.randn(config.batch_size, d_model, generator=generator)
     return Weights(*(w.to(dtype) for w in moved)), rows.to(dtype)
 
@@ -111,11 +112,11 @@ def test_the_collapsed_step_makes_no_array_of_all_codes():
 
 
 def test_the_step_is_chosen_by_size():
-    assert (
-        choose_step(tml.ConCAConfig(objective="surrogate", norm="layer"), 512, "cpu")
-        is choose_step(tml.ConCAConfig.paper(), 512, "cpu")
-        is collapsed_step
-    )
-    assert choose_step(tml.ConCAConfig.paper(), 512, "cuda") is collapsed_step
+    def is_plain(config, device="cpu"):
+        return Surrogate(config, 512, device).holds_all_codes()
+
+    assert not is_plain(tml.ConCAConfig(objective="surrogate", norm="layer"))
+    assert not is_plain(tml.ConCAConfig.paper())
+    assert not is_plain(tml.ConCAConfig.paper(), "cuda")
     for changes in ({"batch_size": 64}, {"width": 128}, {"norm": "dropout"}, {"step": "plain"}):
-        assert choose_step(tml.ConCAConfig(objective="surrogate", **changes), 512, "cpu") is plain_step
+        assert is_plain(tml.ConCAConfig(objective="surrogate", **changes))

@@ -76,4 +76,4 @@ def test_weights_that_sae_lens_would_not_convert_are_refused():
 
 def test_registering_again_is_harmless():
     saes = importlib.reload(importlib.import_module("tokmix_lens.saes"))
-    assert sae_lens.registry.get_sae_class("conca")[0] is saes.export.ConCASAE
+    assert sae_lens.registry.get_sae_class("conca")[0] is saes.exporting.ConCASAE

@@ -40,6 +40,7 @@ def test_every_rival_finds_planted_directions_in_raw_units(kind):
     assert sae.evaluate(rows)["fvu"] == pytest.approx(sae.history.fvu.iloc[-1], rel=0.3)
     assert sae.history.fvu.iloc[-1] < 0.3
     assert sae.history.l0.iloc[-1] < 16
+    assert sae.history.attrs == {"kind": "training"}
 
 
 def test_a_trained_sae_is_seeded_and_knows_its_origin(plain, tmp_path):

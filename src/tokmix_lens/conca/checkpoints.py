@@ -1,6 +1,7 @@
 """Save a run so that it can go on exactly, and check that what goes on is the same run."""
 
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -9,6 +10,7 @@ from torch import Tensor
 from tokmix_lens.activations.training_data import Feed
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.training_state import Run
+from tokmix_lens.core.messages import argument
 
 _MAY_CHANGE = ("steps", "step", "mixed_precision")
 
@@ -27,39 +29,40 @@ def same_data(feed: Feed, mark: Tensor) -> bool:
     return mine.shape == mark.shape and bool((mine - mark.cpu()).norm() <= (0.2 if half else 0.01) * spread)
 
 
-def snapshot(run: Run, feed: Feed) -> ConCA:
+def snapshot(run: Run) -> ConCA:
     """The run as a dictionary that works, and that `resume` can go on from."""
-    conca = run.dictionary()
-    conca.measure_levels(feed.sample)
-    conca.trained_on = feed.trail.hashes()
-    conca.resumable = run.state() | {"data": mark_of(feed), "trail": feed.trail.stacked()}
+    conca = run.measured_dictionary()
+    conca.trained_on = run.feed.trail.hashes()
+    conca.resumable = run.state() | {"data": mark_of(run.feed), "trail": run.feed.trail.stacked()}
     return conca
 
 
-def resume(run: Run, feed: Feed, earlier: ConCA, where: str, remedy: str) -> None:
+def resume(run: Run, earlier: ConCA, where: str, remedy: str) -> None:
     """Put `run` in the state that `earlier` was in, or refuse with what differs."""
     was, now = asdict(earlier.config), asdict(run.config)
-    if changed := [
-        f"{n}={was[n]!r}, not {now[n]!r}" for n in now if n not in _MAY_CHANGE and was[n] != now[n]
-    ]:
-        raise ValueError(f"{where} was trained with {'; '.join(changed)}. {remedy}")
+    if changed := [name for name in now if name not in _MAY_CHANGE and was[name] != now[name]]:
+        settings = "; ".join(_change(name, was[name], now[name]) for name in changed)
+        raise ValueError(f"{where} was trained with {settings}. {remedy}")
     if earlier.resumable is None:
         raise ValueError(
             f"{where} is finished, and has no optimiser state. If it was trained with to=, pass that folder "
             "as to= to go on; otherwise start a new run."
         )
-    hashes = {origin and origin.data.get("sha256") for origin in (earlier.origin, feed.origin)}
-    if len(hashes) > 1 or not same_data(feed, earlier.resumable["data"]):
-        raise ValueError(f"{where} was trained on other data. {remedy}")
-    limits = [origin.data if origin else {} for origin in (earlier.origin, feed.origin)]
-    if "max_tokens" in limits[0] and (was_most := limits[0]["max_tokens"]) != limits[1].get("max_tokens"):
-        raise ValueError(
-            f"{where} was trained with max_tokens={was_most}, not {limits[1].get('max_tokens')}. {remedy}"
-        )
+    other_data = f"{where} was trained on other data. {remedy}"
+    was, now = (origin.data if origin else {} for origin in (earlier.origin, run.feed.origin))
+    if was.get("sha256") != now.get("sha256") or not same_data(run.feed, earlier.resumable["data"]):
+        raise ValueError(other_data)
+    if "max_tokens" in was and was["max_tokens"] != now.get("max_tokens"):
+        setting = _change("max_tokens", was["max_tokens"], now.get("max_tokens"))
+        raise ValueError(f"{where} was trained with {setting}. {remedy}")
     if "trail" in earlier.resumable:
-        feed.trail.expect(earlier.resumable["trail"], f"{where} was trained on other data. {remedy}")
+        run.feed.trail.expect(earlier.resumable["trail"], other_data)
     if earlier.step > run.config.steps:
-        raise ValueError(
-            f"{where} has had {earlier.step} steps, which is more than steps={run.config.steps}. {remedy}"
-        )
+        wanted = argument("steps", run.config.steps)
+        raise ValueError(f"{where} has had {earlier.step} steps, which is more than {wanted}. {remedy}")
     run.restore(earlier.resumable, earlier.step)
+
+
+def _change(name: str, was: Any, now: Any) -> str:
+    setting = f"{name}=None" if was is None else argument(name, was)
+    return f"{setting}, not {now!r}"

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokmix_lens.core import limits
 from tokmix_lens.core.checks import check_choice, check_count, is_integer
+from tokmix_lens.core.messages import argument
 
 NORMS = ("layer", "batch", "group", "dropout")
 SURROGATES = ("softplus", "elu", "selu", "exp")
@@ -14,7 +15,7 @@ EPSILON = 1e-5
 """Added to every variance."""
 _UNSET: Any = None
 # The settings that only the paper's objective has, with the values that it takes when they are not given.
-_SURROGATE_DEFAULTS = {
+_UNLESS_GIVEN = {
     "norm": "layer",
     "surrogate": "softplus",
     "alpha": 1e-4,
@@ -25,8 +26,9 @@ _SURROGATE_DEFAULTS = {
 }
 _OWN_SETTINGS = {
     "posterior": ("spread",),
-    "surrogate": (*_SURROGATE_DEFAULTS, "standardise", "tied", "unit_decoder", "step"),
+    "surrogate": (*_UNLESS_GIVEN, "standardise", "tied", "unit_decoder", "step"),
 }
+_CHOICES = {"norm": NORMS, "surrogate": SURROGATES, "step": ("auto", "collapsed", "plain")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,7 @@ class ConCAConfig:
     batch_size: int = 4096
     """Rows in a step, over all ranks together."""
     lr: float = 2e-3
-    """Adam's rate. The decoder's is scaled by `decoder_length`, so that one rate suits every width."""
+    """Adam's rate. The decoder's is scaled by its vectors' first length, so one rate suits every width."""
     warmup: int = 50
     """Steps over which the rate rises from zero."""
     decay: bool = True
@@ -90,7 +92,7 @@ class ConCAConfig:
     def __post_init__(self) -> None:
         self._settle_objective()
         for field in fields(self):
-            if self.objective == "surrogate" or field.name not in _SURROGATE_DEFAULTS:
+            if field.name not in _UNLESS_GIVEN or getattr(self, field.name) is not _UNSET:
                 self.__dict__[field.name] = _checked(field.name, field.type, getattr(self, field.name))
         limits.check_limit(self.width, limits.CODES, "width", "Use fewer codes.")
         if self.dropout and self.dropout >= 1:
@@ -109,24 +111,23 @@ class ConCAConfig:
 
     def _settle_objective(self) -> None:
         check_choice("objective", self.objective, tuple(_OWN_SETTINGS))
-        other = "surrogate" if self.objective == "posterior" else "posterior"
-        if foreign := [n for n in _OWN_SETTINGS[other] if getattr(self, n) != getattr(ConCAConfig, n)]:
+        owners = _foreign_settings(self.objective)
+        if given := [name for name in owners if getattr(self, name) != getattr(ConCAConfig, name)]:
             raise ValueError(
-                f"objective={self.objective!r} has no choice of {', '.join(foreign)}. Pass "
-                f"objective={other!r}, or leave that out."
+                f"{argument('objective', self.objective)} has no choice of {', '.join(given)}. Pass "
+                f"{argument('objective', owners[given[0]])}, or leave that out."
             )
-        if self.objective == "surrogate":
-            self.__dict__.update({n: v for n, v in _SURROGATE_DEFAULTS.items() if getattr(self, n) is None})
-            check_choice("norm", self.norm, NORMS)
-            check_choice("surrogate", self.surrogate, SURROGATES)
-            check_choice("step", self.step, ("auto", "collapsed", "plain"))
+        for name in _OWN_SETTINGS[self.objective]:
+            if getattr(self, name) is _UNSET:
+                self.__dict__[name] = _UNLESS_GIVEN.get(name)
+            if name in _CHOICES:
+                check_choice(name, getattr(self, name), _CHOICES[name])
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "ConCAConfig":
-        """A config as any release has saved it."""
         # Version 0.2 had only the paper's objective, and 0.3 wrote that one's settings for both.
         saved = {"objective": "surrogate"} | saved
-        unused = _OWN_SETTINGS["surrogate"] if saved["objective"] == "posterior" else ()
+        unused = _foreign_settings(saved["objective"])
         return cls(**{name: value for name, value in saved.items() if name not in unused})
 
     @classmethod
@@ -151,23 +152,23 @@ class ConCAConfig:
 
     @property
     def n_groups(self) -> int:
-        """How many sets of codes are normalised within a row."""
+        # How many sets of codes are normalised within a row.
         return {"layer": 1, "group": self.groups}.get(self.norm, 0)
 
     @property
     def normalises_by_batch(self) -> bool:
-        """Whether `R` is BatchNorm."""
-        return self.objective == "posterior" or self.norm == "batch"
+        # An objective that has no choice of norm has BatchNorm.
+        return self.norm in ("batch", _UNSET)
 
     @property
     def n_penalised(self) -> int:
-        """The rows of a batch that the penalty is computed on."""
+        # The rows of a batch that the penalty is computed on.
         return min(self.penalty_rows or self.batch_size, self.batch_size)
 
     def describe(self) -> str:
         """The variant, in a few words."""
-        if self.objective == "posterior":
-            return "objective='posterior'"
+        if self.surrogate is _UNSET:
+            return f"objective={self.objective!r}"
         return f"norm={self.norm!r}, surrogate={self.surrogate!r}, alpha={self.alpha:g}"
 
     def rate(self, step: int) -> float:
@@ -176,9 +177,10 @@ class ConCAConfig:
             return self.lr * step / self.warmup
         return self.lr / (1 + (step - self.warmup) / 300) if self.decay else self.lr
 
-    def decoder_length(self, d_model: int) -> float:
-        """The first length of decoder vectors, at which reconstructions are about as long as their rows."""
-        return 1.0 if self.unit_decoder else min(1.0, d_model / self.width)
+
+def _foreign_settings(objective: str) -> dict[str, str]:
+    """The settings that belong to other objectives, each with its owner."""
+    return {name: other for other, names in _OWN_SETTINGS.items() if other != objective for name in names}
 
 
 def _checked(name: str, kind: Any, value: Any) -> Any:
@@ -192,12 +194,8 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
     may_be_zero = name in ("alpha", "dropout", "bias_init", "warmup", "seed")
     if kind in (int, int | None):
         return 0 if may_be_zero and is_integer(value) and value == 0 else check_count(name, value)
-    if (
-        not isinstance(value, Real)
-        or not math.isfinite(value)
-        or value < 0
-        or (value == 0 and not may_be_zero)
-    ):
+    finite = isinstance(value, Real) and math.isfinite(value)
+    if not finite or value < 0 or (value == 0 and not may_be_zero):
         raise ValueError(
             f"{name} must be a finite number {'from' if may_be_zero else 'above'} 0, but is {value!r}."
         )

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.functional import normalize
 
 from tokmix_lens.activations.outsized import without_outsized
@@ -12,9 +13,10 @@ from tokmix_lens.activations.training_data import Feed, Standardiser, feed_of
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.training_state import Run
+from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
 from tokmix_lens.dictionaries.clamping import Readout
 from tokmix_lens.dictionaries.dense_dictionary import DenseDictionary
-from tokmix_lens.dictionaries.dictionary import Dictionary, Rows
+from tokmix_lens.dictionaries.dictionary import Dictionary
 
 NAMES = ("neurons", "pca", "untrained", "untrained-covariance", "untrained-data")
 _CPU = torch.device("cpu")
@@ -25,22 +27,18 @@ class Basis(DenseDictionary):
 
     def __init__(self, axes: Float[Tensor, "n_codes d_model"], feed: Feed) -> None:
         super().__init__(feed.origin)
-        units = Standardiser(feed, _CPU)
-        self.encoder, self.decoder, self.centre = (
-            torch.nn.Parameter(weight, requires_grad=False)
-            for weight in (
-                (axes if feed.origin is None else feed.origin.as_seen(axes)) / units.scale,
-                axes * units.scale,
-                units.centre,
-            )
-        )
+        standardiser = Standardiser(feed, _CPU)
+        readers = axes if feed.origin is None else feed.origin.as_seen(axes)
+        self.encoder = Parameter(readers / standardiser.scale, requires_grad=False)
+        self.decoder = Parameter(axes * standardiser.scale, requires_grad=False)
+        self.centre = Parameter(standardiser.centre, requires_grad=False)
         self.measure_levels(feed.sample)
         self.eval()
 
-    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
+    def encode_rows(self, rows: StreamRows, codes: list[int] | None = None) -> CodeValues:
         return (rows - self.centre) @ (self.encoder if codes is None else self.encoder[codes]).T
 
-    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
+    def decode_rows(self, z: CodeValues) -> StreamRows:
         return z @ self.decoder + self.centre
 
     def readout(self, codes: list[int]) -> Readout:
@@ -66,18 +64,16 @@ def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictio
     covariance, flat = rows.T @ rows / len(rows), feed.origin.flat_direction() if feed.origin else None
     # Along a LayerNorm's flat direction there is only rounding, which must not become a code.
     variances, axes = torch.linalg.eigh(covariance if flat is None else covariance - flat.outer(flat))
-    axes = (
-        axes * axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()
-    ).float()  # One sign everywhere.
+    largest = axes.gather(0, axes.abs().argmax(dim=0, keepdim=True))
+    axes = (axes * largest.sign()).float()  # So that each axis has the same sign on every machine.
     root = axes * variances.clamp(min=0).sqrt().float() @ axes.T
+    default = ConCAConfig(width=width, seed=seed, average=False)
     return {
         "neurons": Basis(torch.eye(len(axes)), feed),
         "pca": Basis(axes.T[flat is not None :].flip(0), feed),
         "untrained": _untrained(feed, width, seed, None),
         "untrained-covariance": _untrained(feed, width, seed, root),
-        "untrained-data": _with_levels(
-            Run(ConCAConfig(width=width, seed=seed, average=False), feed, _CPU), feed
-        ),
+        "untrained-data": Run(default, feed, _CPU).measured_dictionary(),
     }
 
 
@@ -90,10 +86,4 @@ def _untrained(feed: Feed, width: int, seed: int, root: Float[Tensor, "d_model d
         run.weights.encoder[:, :-1] = encoder
         gram = (encoder.T @ encoder).double()
         run.weights.decoder.copy_(encoder @ torch.linalg.pinv(gram, rtol=1e-3, hermitian=True).float())
-    return _with_levels(run, feed)
-
-
-def _with_levels(run: Run, feed: Feed) -> ConCA:
-    conca = run.dictionary()
-    conca.measure_levels(feed.sample)
-    return conca
+    return run.measured_dictionary()

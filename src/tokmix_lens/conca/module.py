@@ -6,26 +6,33 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import layer_norm, pad
 
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
-from tokmix_lens.conca.objective import normalise_groups
-from tokmix_lens.conca.surrogate_collapsed_step import tiles
 from tokmix_lens.core import saving
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
+from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
 from tokmix_lens.dictionaries.clamping import Readout, RowScales
-from tokmix_lens.dictionaries.dense_dictionary import DenseDictionary
-from tokmix_lens.dictionaries.dictionary import Rows
+from tokmix_lens.dictionaries.dense_dictionary import CODES_AT_ONCE, DenseDictionary
 
 KIND = "conca"
 _WEIGHTS = ("centre", "encoder", "bias", "gain", "shift", "decoder", "offset")
 _MEASURED = ("code_quantiles", "code_vectors")
+
+
+def normalise_groups(z: Float[Tensor, "*batch n_codes"], n_groups: int) -> Float[Tensor, "*batch n_codes"]:
+    """LayerNorm within each of `n_groups` runs of codes. With none, the codes stay as they are."""
+    if not n_groups:
+        return z
+    grouped = rearrange(z, "... (group code) -> ... group code", group=n_groups)
+    normalised = layer_norm(grouped, grouped.shape[-1:], eps=EPSILON)
+    return rearrange(normalised, "... group code -> ... (group code)")
 
 
 class _Collapsed(NamedTuple):
@@ -47,7 +54,6 @@ class ConCA(DenseDictionary):
     Attributes:
         config: How it was trained.
         step: The steps that it has had: `config.steps`, unless the run was stopped.
-        history: The held-out metrics along the way.
     """
 
     centre: Float[Tensor, "d_model"]
@@ -66,7 +72,7 @@ class ConCA(DenseDictionary):
         step: int = 0,
     ) -> None:
         super().__init__(origin, site)
-        self.config, self.step, self.history = config, step, pd.DataFrame()
+        self.config, self.step, self.finished = config, step, step >= config.steps
         self.n_groups = max(1, config.n_groups)
         for name in _WEIGHTS:
             self.register_parameter(name, nn.Parameter(tensors[name].contiguous(), requires_grad=False))
@@ -75,21 +81,16 @@ class ConCA(DenseDictionary):
         self._cache: tuple[Any, list[float], _Collapsed] | None = None
         self.eval()
 
-    @property
-    def finished(self) -> bool:
-        """Whether training reached `config.steps`."""
-        return self.step >= self.config.steps
-
-    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
+    def encode_rows(self, rows: StreamRows, codes: list[int] | None = None) -> CodeValues:
         if codes is not None:
             return self.readout(codes).read(rows)
         z = product(rows - self.centre, self.encoder.T) + self.bias
         return torch.addcmul(self.shift, normalise_groups(z, self.config.n_groups), self.gain)
 
-    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
+    def decode_rows(self, z: CodeValues) -> StreamRows:
         return product(z, self.decoder) + self.offset
 
-    def reconstruct_rows(self, rows: Rows) -> Rows:
+    def reconstruct_rows(self, rows: StreamRows) -> StreamRows:
         if self.config.n_groups * self.d_model >= self.n_codes:  # The collapsed form would be the larger one.
             return super().reconstruct_rows(rows)
         _, forms, maps, result = self._collapsed()
@@ -106,14 +107,11 @@ class ConCA(DenseDictionary):
         gain, weight, bias = self.gain[codes], self.encoder[codes], self.bias[codes]
         if not self.config.n_groups:
             return Readout(self.centre, gain[:, None] * weight, gain * bias, self.shift[codes])
-        groups, group = (torch.tensor(codes, device=gain.device) // self._group_size).unique(
-            return_inverse=True
-        )
+        group_of_code = torch.tensor(codes, device=gain.device) // self._group_size
+        groups, group = group_of_code.unique(return_inverse=True)
         mean = self._collapsed().means[groups][group]
-        weight, bias = weight - mean[:, :-1], bias - mean[:, -1]
-        return Readout(
-            self.centre, gain[:, None] * weight, gain * bias, self.shift[codes], self._scales(groups), group
-        )
+        weight, bias = gain[:, None] * (weight - mean[:, :-1]), gain * (bias - mean[:, -1])
+        return Readout(self.centre, weight, bias, self.shift[codes], self._scales(groups), group)
 
     def refresh(self) -> None:
         if self._cache is not None and self._cache[1] != self._checksums():
@@ -130,16 +128,10 @@ class ConCA(DenseDictionary):
         return saving.write(folder, saved)
 
     def to_saved(self) -> saving.Saved:
-        fields = {
-            "config": asdict(self.config),
-            "origin": self.origin and self.origin.to_json(),
-            "site": self.site,
-            "step": self.step,
-            "resumable": self.resumable is not None,
-            "history": self.history.to_dict("list"),
-        }
-        tensors = self.tensors_to_save() | {f"run.{name}": t for name, t in (self.resumable or {}).items()}
-        return saving.Saved(KIND, fields, tensors)
+        fields = {"config": asdict(self.config), "site": self.site, "step": self.step}
+        saved = self._to_saved(KIND, **fields, resumable=self.resumable is not None)
+        saved.tensors.update({f"run.{name}": tensor for name, tensor in (self.resumable or {}).items()})
+        return saved
 
     @classmethod
     def from_saved(cls, saved: saving.Saved) -> "ConCA":
@@ -150,29 +142,25 @@ class ConCA(DenseDictionary):
             raise ValueError(
                 f"This dictionary is of a variant that is not known ({error}) Upgrade tokmix_lens."
             ) from error
-        origin = fields["origin"] and Origin.from_json(fields["origin"])
-        conca = cls(config, tensors, origin, fields["site"], fields["step"])
-        conca.history = pd.DataFrame(fields["history"])
-        conca.trained_on = tensors["trained_on"].numpy() if "trained_on" in tensors else None
-        conca.resumable = {
-            n.removeprefix("run."): t for n, t in tensors.items() if n.startswith("run.")
-        } or None
+        conca = cls(config, tensors, None, fields["site"], fields["step"])._restore(saved)
+        run = {name.removeprefix("run."): t for name, t in tensors.items() if name.startswith("run.")}
+        conca.resumable = run or None
         return conca
 
     def extra_repr(self) -> str:
         steps = f"steps={self.step}" + ("" if self.finished else f" of {self.config.steps}")
         return f"{super().extra_repr()}, {self.config.describe()}, {steps}"
 
-    def _tiles_of_codes(self, rows: Rows) -> Iterator[Float[Tensor, "tile n"]]:
+    def _tiles_of_codes(self, rows: StreamRows) -> Iterator[Float[Tensor, "tile n"]]:
         # The scales cost as much as a tile, so all tiles share them.
         rows = rows - self.centre
         columns = rows.T.contiguous()
         scales = [self._scales([g]).with_slopes(rows)[0].T for g in range(self.config.n_groups)]
-        for tile in tiles(0, self.n_codes, 1024):
-            readout = self.readout(list(range(tile.start, tile.stop)))
+        for tile in torch.arange(self.n_codes).split(CODES_AT_ONCE):
+            readout = self.readout(tile.tolist())
             z = product(readout.weight, columns).add_(readout.bias[:, None])
             if scales:
-                z /= torch.cat(scales)[torch.arange(tile.start, tile.stop) // self._group_size]
+                z /= torch.cat(scales)[tile // self._group_size]
             yield z.add_(readout.shift[:, None])
 
     @property
@@ -194,16 +182,17 @@ class ConCA(DenseDictionary):
 
     def _collapse(self) -> _Collapsed:
         means, forms, maps = [], [], []
-        for group in tiles(0, self.n_codes, self._group_size):
+        for start in range(0, self.n_codes, self._group_size):
+            group = slice(start, start + self._group_size)
             atoms = torch.cat([self.encoder[group], self.bias[group, None]], dim=1)
             if self.config.n_groups:
                 means.append(atoms.mean(dim=0))
                 atoms = atoms - means[-1]
                 forms.append(product(atoms.T, atoms) / len(atoms))
             maps.append(product((atoms * self.gain[group, None]).T, self.decoder[group]))
-        a, b = (torch.stack(parts) if parts else self.offset[:0] for parts in (means, forms))
-        return _Collapsed(a, b, torch.stack(maps), self.shift @ self.decoder + self.offset)
+        mean, form = (torch.stack(parts) if parts else self.offset[:0] for parts in (means, forms))
+        return _Collapsed(mean, form, torch.stack(maps), self.shift @ self.decoder + self.offset)
 
     def _checksums(self) -> list[float]:
-        """An edit through `.data` leaves no other trace."""
+        """These show an edit through `.data`, which does not change a tensor's version."""
         return [float(total) for w in self.parameters() for total in (w.data.sum(), w.data.norm())]

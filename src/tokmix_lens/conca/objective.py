@@ -1,15 +1,21 @@
-"""What a training step reads: the weights being trained, and one batch."""
+"""What each training objective provides, and what it is given: the weights being trained, and one batch."""
 
-import math
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tokmix_lens.conca.config import EPSILON, ConCAConfig
+from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.torchrun import Ranks
+from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+
+Moments = tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model d_model"]]
+"""The mean and the covariance of some rows."""
 
 
 class Weights(NamedTuple):
@@ -28,28 +34,59 @@ class Batch(NamedTuple):
 
     rows: Float[Tensor, "n d_model"]
     n_penalised: int
-    moments: tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model d_model"]] | None = None
-    """For BatchNorm: the mean and covariance of the whole batch, from which every code's follow."""
+    moments: Moments | None = None
+    """For BatchNorm: those of the whole batch, from which every code's follow."""
     kept: Bool[Tensor, "n n_codes"] | None = None
     """For Dropout: the codes that stay."""
 
 
-def initial_weights(config: ConCAConfig, d_model: int) -> Weights:
-    """Random unit vectors, on the CPU so that a seed means the same everywhere."""
-    generator = torch.Generator().manual_seed(config.seed)
+@dataclass(frozen=True)
+class Objective(ABC):
+    """All that differs between objectives. Rows and weights are standardised.
 
-    def unit_vectors() -> Tensor:
-        return torch.nn.functional.normalize(torch.randn(config.width, d_model, generator=generator), dim=1)
+    A new one needs an entry in `training_state.OBJECTIVES`, and one for its own settings in `config.py`.
+    """
 
-    decoder = unit_vectors()
-    encoder = torch.nn.functional.pad(decoder if config.tied else unit_vectors(), (0, 1))
-    decoder *= config.decoder_length(d_model)
-    gain, shift = torch.ones(config.width), torch.zeros(config.width)
-    if config.affine and config.n_groups and config.bias_init:
-        bias = torch.randn(config.n_groups, config.width // config.n_groups, generator=generator)
-        encoder[:, -1] = config.bias_init * normalise_groups(bias.flatten(), config.n_groups)
-        gain, shift = gain * math.hypot(1, config.bias_init), -encoder[:, -1]
-    return Weights(encoder, gain, shift, decoder, torch.zeros(d_model))
+    config: ConCAConfig
+    d_model: int
+    device: str = "cpu"
+    n_ranks: int = 1
+
+    shortens_outsized = False
+    """Whether outsized rows are cut to the usual length, and left out of the dictionary's BatchNorm."""
+    held_out_rows = sys.maxsize
+    """About how many held-out rows the history's penalty is measured on."""
+
+    @abstractmethod
+    def initial_weights(self, sample: StreamRows) -> Weights:
+        """On the CPU, so that a seed means the same everywhere."""
+
+    @abstractmethod
+    def rates(self) -> dict[str, float]:
+        """The names of the weights that are trained, each with its factor on the learning rate."""
+
+    @abstractmethod
+    def gradients(self, weights: Weights, batch: Batch, out: Weights, half: bool) -> Float[Tensor, "2"]:
+        """Write this batch's gradients to `out`. Returns its part of the mean error and penalty."""
+
+    @abstractmethod
+    def penalty(self, z: CodeValues) -> Tensor:
+        """Terms that add up to the penalty of these rows, for the history."""
+
+    def decoder(self, weights: Weights, encoder: Tensor, moments: Moments | None) -> tuple[Tensor, Tensor]:
+        """The dictionary's decoder and offset, given its `encoder` with BatchNorm's scales folded in."""
+        return weights.decoder, weights.offset
+
+    def holds_all_codes(self) -> bool:
+        """Whether `gradients` needs memory for a `[batch, n_codes]` array."""
+        return False
+
+    def why_not_finite(self, error: float, penalty: float) -> str:
+        return "the loss or its gradient is not finite"
+
+    def remedies(self) -> str:
+        """What to try when a run diverges."""
+        return f"Lower lr from {self.config.lr:g}"
 
 
 def share_of(rows: Float[Tensor, "batch d_model"], config: ConCAConfig, ranks: Ranks, step: int) -> Batch:
@@ -68,13 +105,3 @@ def share_of(rows: Float[Tensor, "batch d_model"], config: ConCAConfig, ranks: R
         draws = torch.rand(len(rows), config.width, generator=generator, device=rows.device)
         return batch._replace(kept=draws[mine] >= config.dropout)
     return batch
-
-
-def normalise_groups(
-    codes: Float[Tensor, "*batch n_codes"], n_groups: int
-) -> Float[Tensor, "*batch n_codes"]:
-    """LayerNorm within each of `n_groups` runs of codes. With none, the codes stay as they are."""
-    if not n_groups:
-        return codes
-    grouped = codes.unflatten(-1, (n_groups, -1))
-    return torch.nn.functional.layer_norm(grouped, grouped.shape[-1:], eps=EPSILON).flatten(-2)

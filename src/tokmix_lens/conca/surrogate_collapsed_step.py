@@ -24,7 +24,7 @@ _TILE = {"cpu": (1024, 1024)}
 _LARGE_TILE = (32768, 2048)
 
 
-def tiles(start: int, stop: int, size: int) -> list[slice]:
+def _tiles(start: int, stop: int, size: int) -> list[slice]:
     """Cut a range into slices of at most `size`."""
     return [slice(i, min(i + size, stop)) for i in range(start, stop, size)]
 
@@ -61,10 +61,8 @@ class _CodeNorm:
     def __init__(self, encoder: Tensor, codes: list[slice], batch: Batch, half: bool) -> None:
         assert batch.moments is not None
         self.encoder, self.tiles = encoder, codes
-        self.inputs, covariance = (
-            pad(batch.rows - batch.moments[0], (0, 1)),
-            pad(batch.moments[1], (0, 1, 0, 1)),
-        )
+        mean, covariance = batch.moments
+        self.inputs, covariance = pad(batch.rows - mean, (0, 1)), pad(covariance, (0, 1, 0, 1))
         self.spread = {tile.start: product(encoder[tile], covariance, half) for tile in codes}
         variance = torch.cat([torch.linalg.vecdot(self.spread[tile.start], encoder[tile]) for tile in codes])
         self.scale = (variance[:, None] + EPSILON).rsqrt()
@@ -91,8 +89,26 @@ def collapsed_step(
     encoder, gain, shift, decoder, offset = weights
     times = partial(product, half=half)
     size, kind = config.width // max(1, config.n_groups), _RowNorm if config.n_groups else _CodeNorm
-    most = _TILE.get(encoder.device.type, _LARGE_TILE)[0]
-    norms = [kind(encoder, tiles(i, i + size, most), batch, half) for i in range(0, config.width, size)]
+    n_codes, n_rows = _TILE.get(encoder.device.type, _LARGE_TILE)
+    norms = [kind(encoder, _tiles(i, i + size, n_codes), batch, half) for i in range(0, config.width, size)]
+
+    def penalise(norm: _RowNorm | _CodeNorm, by_log_scale: Float[Tensor, "n"]) -> Float[Tensor, ""]:
+        """The summed penalty of one norm's codes.
+
+        Its gradient is added to `out.shift` and `by_log_scale`. That of `gain * atoms` starts `out.encoder`.
+        """
+        weight, total = config.alpha / config.n_penalised, by_log_scale.new_zeros(())
+        for tile in norm.tiles:
+            atoms, gradient = norm.atoms(tile).mul_(gain[tile, None]), out.encoder[tile].zero_()
+            for rows in _tiles(0, batch.n_penalised, n_rows):
+                unshifted = times(atoms, norm.inputs[rows].T)
+                z = unshifted + shift[tile, None]
+                total += penalty(config.surrogate, z).sum()
+                slopes = slope(config.surrogate, z)
+                out.shift[tile].add_(slopes.sum(dim=1), alpha=weight)
+                by_log_scale[rows].add_(unshifted.mul_(slopes).sum(dim=0), alpha=weight)
+                gradient.add_(times(slopes, norm.inputs[rows]), alpha=weight)
+        return total
 
     parts = [
         times(norm.inputs, _total(times(norm.atoms(t).mul_(gain[t, None]).T, decoder[t]) for t in norm.tiles))
@@ -107,7 +123,7 @@ def collapsed_step(
     cost = error.new_zeros(())
     for norm, part in zip(norms, parts, strict=True):
         by_log_scale = torch.linalg.vecdot(by_output, part)
-        cost += _penalise(norm, weights, batch.n_penalised, config, out, by_log_scale, half)
+        cost += penalise(norm, by_log_scale)
         norm.start_backward(by_log_scale)
         by_map = times(norm.inputs.T, by_output)
         for tile in norm.tiles:
@@ -118,35 +134,6 @@ def collapsed_step(
             torch.mul(times(atoms, by_map), gains, out=out.decoder[tile]).addr_(shift[tile], out.offset)
         norm.finish_backward(out.encoder)
     return torch.stack([error, cost / config.n_penalised])
-
-
-def _penalise(
-    norm: _RowNorm | _CodeNorm,
-    weights: Weights,
-    n_rows: int,
-    config: ConCAConfig,
-    out: Weights,
-    by_log_scale: Float[Tensor, "n"],
-    half: bool,
-) -> Float[Tensor, ""]:
-    """The summed penalty of one norm's codes.
-
-    Its gradient is added to `out.shift` and `by_log_scale`, and that of `gain * atoms` starts `out.encoder`.
-    """
-    weight, total = config.alpha / config.n_penalised, by_log_scale.new_zeros(())
-    for tile in norm.tiles:
-        atoms, shift = norm.atoms(tile).mul_(weights.gain[tile, None]), weights.shift[tile, None]
-        gradient = out.encoder[tile].zero_()
-        for rows in tiles(0, n_rows, _TILE.get(atoms.device.type, _LARGE_TILE)[1]):
-            inputs = norm.inputs[rows]
-            unshifted = product(atoms, inputs.T, half)
-            z = unshifted + shift
-            total += penalty(config.surrogate, z).sum()
-            slopes = slope(config.surrogate, z)
-            out.shift[tile].add_(slopes.sum(dim=1), alpha=weight)
-            by_log_scale[rows].add_(unshifted.mul_(slopes).sum(dim=0), alpha=weight)
-            gradient.add_(product(slopes, inputs, half), alpha=weight)
-    return total
 
 
 def _total(terms: Iterable[Tensor]) -> Tensor:

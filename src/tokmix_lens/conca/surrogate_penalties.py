@@ -5,11 +5,11 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-Codes = Float[Tensor, "*shape"]
+Entries = Float[Tensor, "*shape"]
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934193349852946, 1.6732632423543772848170429916717
 
 
-def penalty(surrogate: str, z: Codes) -> Codes:
+def penalty(surrogate: str, z: Entries) -> Entries:
     """`|g(z)|` for each entry."""
     if surrogate == "softplus":
         return functional.softplus(z, threshold=40)
@@ -18,7 +18,7 @@ def penalty(surrogate: str, z: Codes) -> Codes:
     return (functional.elu(z) if surrogate == "elu" else functional.selu(z)).abs()
 
 
-def slope(surrogate: str, z: Codes) -> Codes:
+def slope(surrogate: str, z: Entries) -> Entries:
     """The derivative of `penalty`."""
     if surrogate == "softplus":
         return z.sigmoid()

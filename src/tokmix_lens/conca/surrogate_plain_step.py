@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
-from tokmix_lens.conca.objective import Batch, Weights, normalise_groups
+from tokmix_lens.conca.module import normalise_groups
+from tokmix_lens.conca.objective import Batch, Weights
 from tokmix_lens.conca.surrogate_penalties import penalty
 from tokmix_lens.core.kernels import product
 
@@ -16,7 +17,7 @@ from tokmix_lens.core.kernels import product
 def plain_step(
     weights: Weights, batch: Batch, config: ConCAConfig, out: Weights, half: bool = False
 ) -> Float[Tensor, "2"]:
-    """Write this batch's gradients to `out`. Returns its part of the mean error and of the mean penalty."""
+    """See `Objective.gradients`."""
     with torch.enable_grad():
         leaves = Weights(*(weight.detach().requires_grad_() for weight in weights))
         with torch.autocast(batch.rows.device.type, torch.bfloat16, enabled=half):
@@ -40,9 +41,8 @@ def _normalised(
         with torch.autocast(encoder.device.type, enabled=False):
             variance = (_times(weight, covariance) * weight).sum(dim=1)
         return _times(batch.rows - mean, weight.T) * (variance + EPSILON).rsqrt()
-    codes = (
-        _times(batch.rows, weight.T) + bias if weight.is_cpu else functional.linear(batch.rows, weight, bias)
-    )
+    rows = batch.rows
+    codes = _times(rows, weight.T) + bias if weight.is_cpu else functional.linear(rows, weight, bias)
     if batch.kept is not None:
         return codes * batch.kept / (1 - config.dropout)
     return normalise_groups(codes, config.n_groups)

@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -15,15 +15,16 @@ from typing import Any
 import pandas as pd
 import torch
 
-from tokmix_lens.activations.training_data import Feed, feed_of
-from tokmix_lens.conca import checkpoints, posterior_objective
+from tokmix_lens.activations.training_data import feed_of
+from tokmix_lens.conca import checkpoints
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.module import KIND, ConCA
-from tokmix_lens.conca.surrogate_penalties import penalty
 from tokmix_lens.conca.training_state import Run
 from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.messages import argument
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.dictionaries.row_errors import batches_for
 
 _CHECKPOINT_SECONDS = 300
@@ -79,15 +80,11 @@ def train_conca(
     if checkpoint_every is not None:
         check_count("checkpoint_every", checkpoint_every)
     team, folder = torchrun.join(), None if to is None else Path(to).expanduser()
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        place = torch.device(torchrun.default_device() if device is None else device)
-        stack.enter_context(torch.autocast(place.type, enabled=False))
-        if folder is not None and team.leads:
-            stack.enter_context(saving.locked(folder, KIND))
-        feed = feed_of(data, held_out, team, device=place)
-        job = _Job(Run(config, feed, place, team), feed, folder, callback if team.leads else None)
+    place = torch.device(torchrun.default_device() if device is None else device)
+    lock = saving.locked(folder, KIND) if folder is not None and team.leads else nullcontext()
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(place.type, enabled=False), lock:
+        run = Run(config, feed_of(data, held_out, team, device=place), place, team)
+        job = _Job(run, folder, callback if team.leads else None)
         job.start(resume, overwrite)
         return job.train(eval_every, checkpoint_every, progress and team.leads)
 
@@ -95,10 +92,8 @@ def train_conca(
 class _Job:
     """The loop around a `Run`: metrics, checkpoints, and the ways in which it can end."""
 
-    def __init__(
-        self, run: Run, feed: Feed, folder: Path | None, callback: Callable[..., Any] | None
-    ) -> None:
-        self.run, self.feed, self.folder, self.callback = run, feed, folder, callback
+    def __init__(self, run: Run, folder: Path | None, callback: Callable[..., Any] | None) -> None:
+        self.run, self.feed, self.folder, self.callback = run, run.feed, folder, callback
         self.history: list[dict[str, float]] = []
         self.saved_step: int | None = None
         self._started = self._saved_at = time.monotonic()
@@ -112,11 +107,11 @@ class _Job:
                     f"{folder} holds a run, and resume= is another. Drop one, or pass overwrite=True."
                 )
             earlier = ConCA.from_saved(saving.read(folder, KIND))
-            remedy = "Choose another folder, or pass overwrite=True to start again."
-            checkpoints.resume(run, self.feed, earlier, f"The run in {folder}", remedy)
+            remedy = f"Choose another folder, or pass {argument('overwrite', True)} to start again."
+            checkpoints.resume(run, earlier, f"The run in {folder}", remedy)
             self.saved_step = run.step
         elif earlier is not None:
-            checkpoints.resume(run, self.feed, earlier, "The dictionary to resume", "Start a new run.")
+            checkpoints.resume(run, earlier, "The dictionary to resume", "Start a new run.")
         self._check_ranks_agree()
         self._batches = self.feed.batches(run.config.batch_size, run.config.seed, run.step, run.device)
         if earlier is not None:
@@ -145,7 +140,7 @@ class _Job:
                     self._checkpoint()
             raise
         if self.history[-1]["step"] != run.step:
-            self._log(tell=False)
+            self._log(call_back=False)
         conca = self._checkpoint()
         if conca.finished:
             conca.resumable = None
@@ -162,12 +157,9 @@ class _Job:
     def _loop(self, eval_every: int, checkpoint_every: int | None, bar: Any) -> None:
         run, config = self.run, self.run.config
         while run.step < config.steps and (rows := next(self._batches, None)) is not None:
-            error, cost, gradient = run.measure(rows)
-            if not math.isfinite(error + cost + gradient):
-                overflow = config.surrogate == "exp" and 0 < error < math.inf and not math.isfinite(cost)
-                raise self._diverged(
-                    "exp(z) overflowed" if overflow else "the loss or its gradient is not finite"
-                )
+            error, penalty, gradient = run.measure(rows)
+            if not math.isfinite(error + penalty + gradient):
+                raise self._diverged(run.objective.why_not_finite(error, penalty))
             with _uninterrupted():
                 run.update()
             bar.update()
@@ -178,40 +170,30 @@ class _Job:
             if due and self.folder is not None and run.ranks.leads and run.step < config.steps:
                 self._checkpoint()
 
-    def _log(self, tell: bool = True) -> dict[str, float]:
-        conca, config, held_out = self.run.dictionary(), self.run.config, self.feed.held_out
-        metrics = self._checked_error(conca)
-        ours, cost = config.objective == "posterior", 0.0
-        if (
-            ours
-        ):  # Its steps are so short that the codes of every held-out row would cost a fifth of the time.
-            held_out = held_out[:: max(1, len(held_out) // 1024)]
-        batches = batches_for(conca, held_out, max(64, 2**23 // config.width))
-        for z in map(conca.encode_rows, batches):
-            cost += (
-                (posterior_objective.penalty(z / config.spread) if ours else penalty(config.surrogate, z))
-                .sum()
-                .item()
-            )
+    def _log(self, call_back: bool = True) -> dict[str, float]:
+        conca, config, objective = self.run.dictionary(), self.run.config, self.run.objective
+        metrics, penalty = self._checked_error(conca), 0.0
+        held_out = self.feed.held_out[:: max(1, len(self.feed.held_out) // objective.held_out_rows)]
+        for rows in batches_for(conca, held_out, max(64, 2**23 // config.width)):
+            penalty += objective.penalty(conca.encode_rows(rows)).sum().item()
         row = {"step": conca.step, "rows": conca.step * config.batch_size} | metrics
-        row |= {"penalty": cost / len(held_out), "seconds": time.monotonic() - self._started}
+        row |= {"penalty": penalty / len(held_out), "seconds": time.monotonic() - self._started}
         self.history.append(row)
-        if tell and self.callback is not None:
+        if call_back and self.callback is not None:
             self.callback(dict(row))
         return row
 
     def _checked_error(self, conca: ConCA) -> dict[str, float]:
         metrics = conca.evaluate(self.feed.held_out)
         first = self.history[0] if self.history else metrics
-        if not math.isfinite(metrics["mse"]) or (
-            metrics["mse"] > _DIVERGED * first["mse"] and metrics["fvu"] > _DIVERGED
-        ):
+        rose = metrics["mse"] > _DIVERGED * first["mse"] and metrics["fvu"] > _DIVERGED
+        if rose or not math.isfinite(metrics["mse"]):
             raise self._diverged(f"the held-out error rose from {first['mse']:.3g} to {metrics['mse']:.3g}")
         return metrics
 
     def _checkpoint(self) -> ConCA:
-        conca = checkpoints.snapshot(self.run, self.feed)
-        conca.history = pd.DataFrame(self.history)
+        conca = checkpoints.snapshot(self.run)
+        conca.history = of_kind("training", pd.DataFrame(self.history))
         if self.folder is not None and self.run.ranks.leads:
             self._checked_error(conca)
             conca.save(self.folder)
@@ -219,17 +201,10 @@ class _Job:
         return conca
 
     def _diverged(self, cause: str) -> FloatingPointError:
-        config = self.run.config
-        remedy = f"Lower lr from {config.lr:g}" + ("" if config.standardise else ", or set standardise=True")
-        remedy += (
-            ", set clip, or use surrogate='softplus'"
-            if (config.objective, config.surrogate) == ("surrogate", "exp")
-            else ""
-        )
-        kept = f" {self.folder} keeps the last good checkpoint, of step {self.saved_step}." * (
-            self.saved_step is not None
-        )
-        return FloatingPointError(f"Training diverged at step {self.run.step}: {cause}. {remedy}.{kept}")
+        message = f"Training diverged at step {self.run.step}: {cause}. {self.run.objective.remedies()}."
+        if self.saved_step is not None:
+            message += f" {self.folder} keeps the last good checkpoint, of step {self.saved_step}."
+        return FloatingPointError(message)
 
     def _check_ranks_agree(self) -> None:
         team, device = self.run.ranks, self.run.device

@@ -1,40 +1,39 @@
 """The edits that a dictionary makes: splicing, and setting chosen codes."""
 
-from typing import Any
-
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
+from tokmix_lens.dictionaries.autoencoder import Autoencoder, StreamRows
 from tokmix_lens.hooks.hook import Edit, Stream
 from tokmix_lens.hooks.positions import Positions
 from tokmix_lens.hooks.token_grid import Grid
 from tokmix_lens.steering.edits import Steer
 from tokmix_lens.steering.patch_sources import Source
 
-Rows = Float[Tensor, "n d_model"]
+TokenMask = Bool[Tensor, "batch pos"]
 
 
 class CodeEdit(Edit):
     """An edit that works on the chosen tokens alone, on the dictionary's device and in its dtype."""
 
-    def __init__(self, dictionary: Any, verb: str, codes: tuple[int, ...], positions: Positions) -> None:
-        self.source, self.verb, self.codes, self.positions = dictionary, verb, codes, positions
-        self.width = dictionary.d_model
+    source: Autoencoder
+
+    def __init__(self, source: Autoencoder, verb: str, codes: tuple[int, ...], positions: Positions) -> None:
+        self.source, self.verb, self.codes, self.positions = source, verb, codes, positions
+        self.width = source.d_model
 
     def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Stream:
-        chosen = (
-            stream.new_ones(stream.shape[:-1], dtype=torch.bool)
-            if grid is None
-            else self.positions.select(grid)
-        )
+        everywhere = stream.new_ones(stream.shape[:-1], dtype=torch.bool)
+        chosen = everywhere if grid is None else self.positions.select(grid)
         with torch.autocast(self.source.decoder.device.type, enabled=False):
             change = self.change_rows(stream[chosen].to(self.source.decoder), chosen, grid)
         return torch.zeros_like(stream).index_put((chosen,), change.to(stream))
 
-    def change_rows(self, rows: Rows, chosen: Bool[Tensor, "batch pos"], grid: Grid | None) -> Rows:
+    def change_rows(self, rows: StreamRows, chosen: TokenMask, grid: Grid | None) -> StreamRows:
         """What to add to the rows of the `chosen` entries."""
         raise NotImplementedError
 
@@ -65,7 +64,7 @@ class SetCodes(CodeEdit):
 
     def __init__(
         self,
-        dictionary: Any,
+        dictionary: Autoencoder,
         verb: str,
         codes: tuple[int, ...],
         positions: Positions,
@@ -79,12 +78,12 @@ class SetCodes(CodeEdit):
         if isinstance(self.target, Source):
             self.target.check_convertible()
 
-    def change_rows(self, rows: Rows, chosen: Bool[Tensor, "batch pos"], grid: Grid | None) -> Rows:
+    def change_rows(self, rows: StreamRows, chosen: TokenMask, grid: Grid | None) -> StreamRows:
         dictionary, codes = self.source, list(self.codes) or None
         now = dictionary.encode_rows(rows, codes)
         if isinstance(self.target, Source):
             number = self.target.line_up(grid).to(chosen.device).expand(chosen.shape)[chosen].to(rows.device)
-            given = self.target.rows.flatten(end_dim=-2)
+            given = rearrange(self.target.rows, "... d_model -> (...) d_model")
             wanted = dictionary.encode_rows(given[number.to(given.device)].to(rows), codes)
             wanted = torch.where(number[:, None] >= 0, wanted, now)
         else:
@@ -95,7 +94,7 @@ class SetCodes(CodeEdit):
 class SteerCodes(Steer):
     """Steer along some codes' direction, under the dictionary's name."""
 
-    def __init__(self, dictionary: Any, codes: tuple[int, ...], plain: Steer) -> None:
+    def __init__(self, dictionary: Autoencoder, codes: tuple[int, ...], plain: Steer) -> None:
         super().__init__(plain.direction, plain.alpha, plain.units)
         self.source, self.codes = dictionary, codes
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tokmix_lens.capturing.record import Places
-from tokmix_lens.core.site import Site
-from tokmix_lens.dictionaries.code_edits import CodeEdit, Rows
+from tokmix_lens.core.origin import Origin
+from tokmix_lens.dictionaries.autoencoder import Autoencoder, CodeValues, StreamRows
+from tokmix_lens.dictionaries.code_edits import CodeEdit, TokenMask
+from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.positions import Positions
 from tokmix_lens.hooks.token_grid import Grid
 from tokmix_lens.models import hook_registry
@@ -25,7 +26,7 @@ class CodeRecording:
         self._places = Places()
         self._passes: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, codes: Float[Tensor, "n k"], chosen: Bool[Tensor, "batch pos"], grid: Grid) -> None:
+    def add(self, codes: CodeValues, chosen: TokenMask, grid: Grid) -> None:
         """Keep one pass's codes, which are those of its `chosen` entries."""
         self._passes.append((codes, self._places.add(grid, chosen)[chosen].to(codes.device)))
 
@@ -35,11 +36,11 @@ class CodeRecording:
         return self._table().reset_index(drop=True)
 
     @property
-    def codes(self) -> Float[Tensor, "n k"]:
+    def codes(self) -> CodeValues:
         return self._gathered([codes for codes, _ in self._passes])
 
     @property
-    def grad(self) -> Float[Tensor, "n k"]:
+    def grad(self) -> CodeValues:
         """The gradient of whatever `backward` was called on, with the reconstruction error held fixed."""
         gradients = [codes.grad if codes.requires_grad else None for codes, _ in self._passes]
         if all(gradient is None for gradient in gradients):
@@ -57,29 +58,23 @@ class CodeRecording:
             )
         return self._places.table()
 
-    def _gathered(self, values: list[Tensor]) -> Float[Tensor, "n k"]:
+    def _gathered(self, values: list[Tensor]) -> CodeValues:
         order = self._table().index.to_list()
-        return torch.cat([value[fresh] for value, (_, fresh) in zip(values, self._passes, strict=True)])[
-            order
-        ]
+        kept = [value[fresh] for value, (_, fresh) in zip(values, self._passes, strict=True)]
+        return torch.cat(kept)[order]
 
 
-class _Record(CodeEdit):
-    def __init__(
-        self,
-        dictionary: Any,
-        codes: tuple[int, ...],
-        positions: Positions,
-        recording: CodeRecording,
-        grad: bool,
-    ) -> None:
-        super().__init__(dictionary, "record", codes, positions)
-        self.recording, self.grad = recording, grad
+class RecordCodes(CodeEdit):
+    """An edit that changes nothing, and adds each pass's codes to its `recording`."""
 
-    def check_convertible(self, origin: Any) -> None:
+    def __init__(self, source: Autoencoder, codes: tuple[int, ...], positions: Positions, grad: bool) -> None:
+        super().__init__(source, "record", codes, positions)
+        self.recording, self.grad = CodeRecording(), grad
+
+    def check_convertible(self, origin: Origin) -> None:
         """Reading converts exactly."""
 
-    def change_rows(self, rows: Rows, chosen: Bool[Tensor, "batch pos"], grid: Grid | None) -> Rows:
+    def change_rows(self, rows: StreamRows, chosen: TokenMask, grid: Grid | None) -> StreamRows:
         assert grid is not None
         codes = list(self.codes) or None
         if not (self.grad and torch.is_grad_enabled()):
@@ -97,21 +92,10 @@ class _Record(CodeEdit):
 
 
 @contextmanager
-def record_codes(
-    dictionary: Any,
-    model: Any,
-    codes: tuple[int, ...],
-    grad: bool,
-    *,
-    include_first: bool = False,
-    site: Site | None = None,
-    transfer: bool = False,
-) -> Iterator[CodeRecording]:
-    """The work of `Dictionary.record`."""
-    host, positions, recording = host_of(model), Positions("all", include_first), CodeRecording()
-    edit = _Record(dictionary, codes, positions, recording, grad)
-    bound = hook_registry.bind(host, dictionary.hook(edit, positions, site, transfer))
-    with hook_registry.reading(
-        host, bound.hook.site, lambda stream: bound(stream, host.tracker.grid(stream))
-    ):
+def recording_by(hook: Hook, model: Any, recording: CodeRecording) -> Iterator[CodeRecording]:
+    """Run the hook of a `RecordCodes` after the user's own hooks, for the length of a `with` block."""
+    host = host_of(model)
+    bound = hook_registry.bind(host, hook)
+    site = bound.hook.site
+    with hook_registry.reading(host, site, lambda stream: bound(stream, host.tracker.grid(stream))):
         yield recording

@@ -1,8 +1,8 @@
 """A dictionary whose codes are all on at once. It writes along other vectors than it decodes with.
 
-A dense code has many decoders, and the shortest points where rows hardly vary, which the model barely heeds.
-What moves the model is the direction in which rows move with the code: their regression on it. Setting codes
-along those directions is the least change in the rows' own metric.
+Many decoders fit dense codes, and the shortest points where rows hardly vary, so it barely affects the model.
+The verbs use the direction in which rows move with a code: their regression on it. Setting codes along those
+directions is the smallest change, measured against the rows' covariance.
 """
 
 from collections.abc import Iterator
@@ -19,13 +19,14 @@ from tokmix_lens.core.kernels import product, sorted_rows
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
+from tokmix_lens.dictionaries.autoencoder import CodeValues, Inputs, StreamRows
 from tokmix_lens.dictionaries.clamping import Readout
-from tokmix_lens.dictionaries.dictionary import Codes, Dictionary, Inputs, Rows
+from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
 from tokmix_lens.dictionaries.row_errors import sample_for
 
 QUANTILES = (0.0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1.0)
 LEVELS = {"off": 0.5, "on": 0.99}
-_CODES_AT_ONCE = 1024
+CODES_AT_ONCE = 1024
 
 
 class DenseDictionary(Dictionary):
@@ -64,21 +65,19 @@ class DenseDictionary(Dictionary):
         place = self.decoder.device.type
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(place, enabled=False):
             self.refresh()
-            rows = without_outsized(sample_for(self, x), self.origin)
-            self.code_quantiles, self.code_vectors = self._measured(rows)
+            self._measure(without_outsized(sample_for(self, x), self.origin))
 
     def readout(self, codes: list[int]) -> Readout:
         """How these codes depend on a row."""
         raise NotImplementedError
 
     def move_rows(
-        self, rows: Rows, codes: list[int] | None, now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
-    ) -> Rows:
+        self, rows: StreamRows, codes: list[int] | None, now: CodeValues, wanted: CodeValues
+    ) -> StreamRows:
         if codes is None:  # Codes that all come from one row are reached by swapping the reconstruction.
             return super().move_rows(rows, codes, now, wanted)
-        change, reached = self.readout(codes).reach(
-            rows, self.vectors[codes], self.decoder[codes], wanted - now
-        )
+        readout = self.readout(codes)
+        change, reached = readout.move_by(rows, self.vectors[codes], self.decoder[codes], wanted - now)
         if not reached.all():
             shown = [round(value, 3) for value in wanted[~reached][0].tolist()]
             raise ValueError(
@@ -88,7 +87,7 @@ class DenseDictionary(Dictionary):
             )
         return change
 
-    def check_settable(self, codes: Codes) -> tuple[int, ...]:
+    def _check_settable(self, codes: Codes) -> tuple[int, ...]:
         chosen = self.check_codes(codes)
         if len(chosen) >= self.vectors.shape[1]:
             raise ValueError(
@@ -97,9 +96,7 @@ class DenseDictionary(Dictionary):
             )
         return chosen
 
-    def _measured(
-        self, rows: Rows
-    ) -> tuple[Float[Tensor, "n_codes levels"], Float[Tensor, "n_codes d_model"]]:
+    def _measure(self, rows: StreamRows) -> None:
         centred = rows - rows.mean(dim=0)
         if not centred.any():
             raise ValueError(
@@ -113,9 +110,9 @@ class DenseDictionary(Dictionary):
             quantiles.append(sorted_rows(z)[:, places])
             z = z - z.mean(dim=1, keepdim=True)
             vectors.append((product(z, centred) / z.square().sum(dim=1, keepdim=True)).nan_to_num(0, 0, 0))
-        return torch.cat(quantiles), torch.cat(vectors)
+        self.code_quantiles, self.code_vectors = torch.cat(quantiles), torch.cat(vectors)
 
-    def _tiles_of_codes(self, rows: Rows) -> Iterator[Float[Tensor, "tile n"]]:
+    def _tiles_of_codes(self, rows: StreamRows) -> Iterator[Float[Tensor, "tile n"]]:
         """Every code of these rows, a few codes at a time."""
-        for start in range(0, self.n_codes, _CODES_AT_ONCE):
-            yield self.readout(list(range(start, min(start + _CODES_AT_ONCE, self.n_codes)))).read(rows).T
+        for tile in torch.arange(self.n_codes).split(CODES_AT_ONCE):
+            yield self.readout(tile.tolist()).read(rows).T

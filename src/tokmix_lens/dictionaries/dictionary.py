@@ -1,9 +1,9 @@
 """A dictionary of codes at one site, and the hooks that it makes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,16 +11,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from tokmix_lens.activations.live import Live
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.activations.text_hashes import Hashes
+from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice, check_memory, is_integer
 from tokmix_lens.core.messages import listing
-from tokmix_lens.core.origin import Conversion, Origin
+from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.reading import UNKNOWN, Reading
-from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.core.site import Site
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.views import Summarised, View, fragment, place
-from tokmix_lens.dictionaries.code_edits import SetCodes, Splice, SteerCodes
-from tokmix_lens.dictionaries.code_recording import CodeRecording, record_codes
+from tokmix_lens.dictionaries.autoencoder import Autoencoder, Inputs
+from tokmix_lens.dictionaries.code_edits import CodeEdit, SetCodes, Splice, SteerCodes
+from tokmix_lens.dictionaries.code_recording import CodeRecording, RecordCodes, recording_by
 from tokmix_lens.dictionaries.row_errors import row_errors
 from tokmix_lens.dictionaries.top_contexts import top_contexts
 from tokmix_lens.hooks.hook import BoundHook, Hook, placed
@@ -31,52 +35,34 @@ from tokmix_lens.steering.direction import Direction
 from tokmix_lens.steering.patch_sources import Source
 
 Codes = int | Sequence[int] | np.ndarray | Tensor
-Inputs = Activations | Float[Tensor, "*batch d_model"] | np.ndarray
-Rows = Float[Tensor, "n d_model"]
+"""One code or several, by number."""
 Target = str | float | Sequence[float] | Tensor
 
 
-class Dictionary(Summarised, nn.Module):
+class Dictionary(Summarised, Autoencoder):
     """Encodes the stream at one site as codes, and decodes them linearly. It holds no model.
 
     `splice` puts the reconstruction in the activation's place. Every other verb keeps the reconstruction
-    error, so an edit that changes no code changes no logit. Verbs take the options of `Direction`'s:
+    error, so an edit that changes no code changes no logit. Verbs take the keywords of `Direction`'s:
     `positions`, `include_first`, `site` and `transfer`.
 
-    A subclass gives `decoder`, `encode_rows`, `decode_rows` and `level`. The methods that end in `_rows` take
-    two axes, on the dictionary's device, and check nothing.
+    A subclass gives `decoder`, `encode_rows`, `decode_rows` and `level`, which is each code's value when it
+    is `"on"` or `"off"`. The methods that end in `_rows` take two axes, on the dictionary's device, and check
+    nothing.
+
+    Attributes:
+        vectors: A row for each code: how the stream moves with one unit of it. The verbs write along these.
+            An SAE's are its decoder's rows. A dense dictionary's are measured, by regressing rows on a code.
+        history: For a dictionary that was trained here, the held-out metrics along the way.
+        finished: False if its training was stopped.
     """
 
-    decoder: Float[Tensor, "n_codes d_model"]
-    """A row for each code: what one unit of it adds to the reconstruction."""
-    sparse = False
-    """Whether a code of zero means "off", so that counting the others has a meaning."""
-    normalises_rows = False
-    """Whether `decode_rows` undoes a scaling of each row that the last `encode_rows` made."""
     trained_on: Hashes | None = None
     """A hash of each text that it was trained on, where that is known."""
-    n_groups = 1
-    """How many runs of codes are normalised apart."""
 
     def __init__(self, origin: Origin | None, site: Site | None = None) -> None:
-        super().__init__()
-        self.origin, self.site = origin, origin.site if origin else site
-
-    @property
-    def n_codes(self) -> int:
-        return self.decoder.shape[0]
-
-    @property
-    def d_model(self) -> int:
-        return self.decoder.shape[1]
-
-    @property
-    def vectors(self) -> Float[Tensor, "n_codes d_model"]:
-        """A row for each code: how the stream moves with one unit of it. The verbs write along these.
-
-        An SAE's are its decoder's rows. A dense dictionary's are measured, by regressing rows on each code.
-        """
-        return self.decoder
+        super().__init__(origin, site)
+        self.history, self.finished = of_kind("training", pd.DataFrame()), True
 
     @property
     def reading(self) -> Reading:
@@ -96,10 +82,8 @@ class Dictionary(Summarised, nn.Module):
             remedy = "Choose some with codes=, or encode a slice at a time."
             check_memory(8 * n * len(chosen or self.decoder), f"Encoding {n:,} rows", remedy)
         z = self.on_rows(lambda flat: self.encode_rows(flat, chosen), rows)
-        if self.normalises_rows or self._conversion(
-            x
-        ):  # Kept with the codes, so no other call can mix it up.
-            z.encoded_from = x  # type: ignore[attr-defined]
+        if self.normalises_rows or self.conversion_for(x):
+            z.encoded_from = x  # type: ignore[attr-defined]  # On the codes, so no other call can mix it up.
         return z
 
     def decode(
@@ -141,7 +125,7 @@ class Dictionary(Summarised, nn.Module):
 
     def direction(self, codes: Codes) -> Direction:
         """A code's row of `vectors`. For several codes, the sum of theirs at length 1 each."""
-        return self._direction(self.check_codes(codes), None)
+        return self._direction(self.check_codes(codes), site=None)
 
     def splice(
         self,
@@ -152,27 +136,58 @@ class Dictionary(Summarised, nn.Module):
         transfer: bool = False,
     ) -> Hook:
         """A hook that replaces the stream by its reconstruction."""
-        where = Positions(positions, include_first)
-        return self.hook(Splice(self, "splice", (), where), where, site, transfer)
+        return self._hook(Splice(self, "splice", (), Positions(positions, include_first)), site, transfer)
 
-    def steer(self, codes: Codes, alpha: float | Float[Tensor, ""] = 4.0, **options: Any) -> Hook:
-        """A hook that adds `direction(codes)`. `alpha` and the options are those of `Direction.steer`."""
+    def steer(
+        self,
+        codes: Codes,
+        alpha: float | Float[Tensor, ""] = 4.0,
+        *,
+        units: str = "norm",
+        positions: PositionsLike = "all",
+        include_first: bool = True,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
+        """A hook that adds `direction(codes)`. `alpha` and the keywords are those of `Direction.steer`."""
         chosen = self.check_codes(codes)
-        hook = self._direction(chosen, options.get("site")).steer(alpha, **options)
+        hook = self._direction(chosen, site).steer(
+            alpha, units=units, positions=positions, include_first=include_first, site=site, transfer=transfer
+        )
         return replace(hook, edit=SteerCodes(self, chosen, hook.edit))  # type: ignore[arg-type]
 
-    def ablate(self, codes: Codes, to: Target = "off", **options: Any) -> Hook:
+    def ablate(
+        self,
+        codes: Codes,
+        to: Target = "off",
+        *,
+        positions: PositionsLike = "all",
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
         """A hook that turns codes off: a clamp to their `level("off")`, or to `to`."""
-        return self._set("ablate", codes, to, **options)
+        edit = self._setting("ablate", codes, to, Positions(positions, include_first))
+        return self._hook(edit, site, transfer)
 
-    def clamp(self, codes: Codes, to: Target = "on", **options: Any) -> Hook:
+    def clamp(
+        self,
+        codes: Codes,
+        to: Target = "on",
+        *,
+        positions: PositionsLike = "all",
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
+    ) -> Hook:
         """A hook that sets codes to `to`: `"on"`, `"off"`, a number, or a number for each code.
 
         For an SAE it adds `(to - code)` times the decoder's row, as editing the codes between `encode` and
         `decode` does. For a dense dictionary it moves the stream along the codes' `vectors` until, encoded
         again, they equal `to`. A tensor as `to` takes gradients.
         """
-        return self._set("clamp", codes, to, **options)
+        edit = self._setting("clamp", codes, to, Positions(positions, include_first))
+        return self._hook(edit, site, transfer)
 
     def patch(
         self,
@@ -189,26 +204,34 @@ class Dictionary(Summarised, nn.Module):
         With `codes=None`, or a list of them all, the whole reconstruction is swapped for the source's.
         """
         whole = codes is None or len(self.check_codes(codes)) == self.n_codes
-        chosen = () if codes is None or whole else self.check_settable(codes)
+        chosen = () if codes is None or whole else self._check_settable(codes)
         if isinstance(source, Activations) and not transfer:
             self.read(source[:1])
         rows = Source(source, None if transfer else self.origin, self.d_model, positions, include_first)
-        edit = SetCodes(self, "patch", chosen, rows.positions, rows)
-        return self.hook(edit, rows.positions, site, transfer)
+        return self._hook(SetCodes(self, "patch", chosen, rows.positions, rows), site, transfer)
 
     def record(
-        self, model: Any, codes: Codes | None = None, *, grad: bool = False, **options: Any
+        self,
+        model: Any,
+        codes: Codes | None = None,
+        *,
+        grad: bool = False,
+        include_first: bool = False,
+        site: Site | None = None,
+        transfer: bool = False,
     ) -> AbstractContextManager[CodeRecording]:
         """Record the codes of every pass made inside a `with` block, and change no logit.
 
         With `grad=True` they stay in the autograd graph, and after a backward pass the recording's `.grad`
-        holds their gradients. The options are `include_first`, `site` and `transfer`.
+        holds their gradients.
         """
-        return record_codes(self, model, () if codes is None else self.check_codes(codes), grad, **options)
+        chosen = () if codes is None else self.check_codes(codes)
+        edit = RecordCodes(self, chosen, Positions("all", include_first), grad)
+        return recording_by(self._hook(edit, site, transfer), model, edit.recording)
 
     def top_contexts(
         self,
-        acts: Any,
+        acts: Activations | Live,
         model: Any,
         codes: Codes | None = None,
         *,
@@ -231,60 +254,15 @@ class Dictionary(Summarised, nn.Module):
         """
         self.check(model)
         chosen = None if codes is None else list(self.check_codes(codes))
-        return top_contexts(self, acts, host_of(model).vocabulary, chosen, k, window, progress)
+        vocabulary = host_of(model).vocabulary
+        return top_contexts(self, acts, vocabulary, chosen, k=k, window=window, progress=progress)
 
     def check(self, model: Any) -> BoundHook:
         """Attach `model`, and refuse it if this dictionary does not belong to it."""
         return bind(host_of(model), self.splice(site=0 if self.site is None else None))
 
-    def check_origin(self, found: Origin) -> None:
-        """Refuse a model for a reason that comparing origins does not show."""
-
-    def row_scales(self, rows: Rows) -> Float[Tensor, "n 1"] | float:
-        """What the decoder's output is multiplied by, in a dictionary that normalises each row."""
-        return 1.0
-
-    def level(self, name: str) -> Float[Tensor, "n_codes"]:
-        """Each code's value when it is `"on"`, or when it is `"off"`."""
-        raise NotImplementedError
-
-    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
-        raise NotImplementedError
-
-    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
-        raise NotImplementedError
-
-    def reconstruct_rows(self, rows: Rows) -> Rows:
-        return self.decode_rows(self.encode_rows(rows))
-
-    def refresh(self) -> None:
-        """Drop whatever was derived from weights that have since changed."""
-
-    def move_rows(
-        self, rows: Rows, codes: list[int] | None, now: Float[Tensor, "n k"], wanted: Float[Tensor, "n k"]
-    ) -> Rows:
-        """What to add to rows to take these codes, or all, from `now` to `wanted`."""
-        return (
-            (wanted - now) @ (self.decoder if codes is None else self.decoder[codes]) * self.row_scales(rows)
-        )
-
-    def read(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
-        """`x` as a tensor in this dictionary's coordinates. Activations from elsewhere are refused."""
-        only_site = isinstance(x, Activations) and self.origin is None and self.site is not None
-        if only_site and x.site != parse_site(self.site, x.origin.n_layers):  # type: ignore[union-attr]
-            raise ValueError(f"{x!r} is not from this dictionary's site, {self.site!r}. Capture there.")
-        if isinstance(x, Activations):
-            self.check_origin(x.origin)
-        return read_rows(x, self.origin, self.d_model, "The activations")
-
-    def on_rows(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Call one of the `_rows` methods on a tensor with any leading axes, from any device."""
-        with torch.autocast(self.decoder.device.type, enabled=False):
-            result = function(x.reshape(-1, x.shape[-1]).to(self.decoder))
-        return result.reshape(*x.shape[:-1], result.shape[-1]).to(x.device)
-
     def check_codes(self, codes: Codes) -> tuple[int, ...]:
-        """One code or several, as distinct numbers."""
+        # One code or several, as distinct numbers.
         given = codes.tolist() if hasattr(codes, "tolist") else codes
         chosen: Any = tuple(given) if isinstance(given, list | tuple | range | set) else (given,)
         chosen = [code.tolist() if isinstance(code, Tensor) else code for code in chosen]
@@ -296,28 +274,13 @@ class Dictionary(Summarised, nn.Module):
             )
         return tuple(map(int, chosen))
 
-    def check_settable(self, codes: Codes) -> tuple[int, ...]:
-        """Codes that an edit can set."""
-        return self.check_codes(codes)
-
-    def hook(self, edit: Any, positions: Positions, site: Site | None, transfer: bool) -> Hook:
-        """The hook that makes an edit of this dictionary."""
-        self.refresh()
-        return placed(edit, positions, self._site(site), self.origin, site, transfer, "dictionary")
-
-    def tensors_to_save(self) -> dict[str, Tensor]:
-        """The weights, and the record of the training texts."""
-        record = {} if self.trained_on is None else {"trained_on": torch.from_numpy(self.trained_on)}
-        return self.state_dict() | record
-
     def summary(self) -> View:
         kind = "sparse" if self.sparse else "dense"
         facts = {"Codes": f"{self.n_codes:,}, {kind}, in a stream of width {self.d_model:,}"}
         if (config := getattr(self, "config", None)) is not None:
             facts["Variant"] = config.describe()
-        history = getattr(self, "history", None)
-        if history is not None and len(history):
-            last, unfinished = history.iloc[-1], "" if getattr(self, "finished", True) else ", not finished"
+        if len(self.history):
+            last, unfinished = self.history.iloc[-1], "" if self.finished else ", not finished"
             codes_on = f", {last['l0']:.1f} codes on" if "l0" in last else ""
             facts["Training"] = f"{int(last['step']):,} steps, {int(last['rows']):,} rows{unfinished}"
             facts["Held out"] = f"{last['fvu']:.3%} of the variance unexplained{codes_on}"
@@ -328,11 +291,21 @@ class Dictionary(Summarised, nn.Module):
         model = f"{self.origin.model}, " if self.origin else ""
         return f"{model}site={self.site!r}, n_codes={self.n_codes}, d_model={self.d_model}"
 
-    def _conversion(self, x: Inputs | None) -> Conversion | None:
-        return self.origin.conversion_from(x.origin) if self.origin and isinstance(x, Activations) else None
+    def _to_saved(self, kind: str, **fields: Any) -> saving.Saved:
+        """A subclass's own `fields`, with the weights and what every dictionary saves."""
+        fields |= {"origin": self.origin and self.origin.to_json(), "history": self.history.to_dict("list")}
+        texts = {} if self.trained_on is None else {"trained_on": torch.from_numpy(self.trained_on)}
+        return saving.Saved(kind, fields, self.state_dict() | texts)
+
+    def _restore(self, saved: saving.Saved) -> Self:
+        """Take back the origin, the history and the hashes of the training texts."""
+        self.origin = saved.fields["origin"] and Origin.from_json(saved.fields["origin"])
+        self.history = of_kind("training", pd.DataFrame(saved.fields["history"]))
+        self.trained_on = saved.tensors["trained_on"].numpy() if "trained_on" in saved.tensors else None
+        return self
 
     def _converted_back(self, result: Tensor, x: Inputs | None) -> Tensor:
-        conversion = self._conversion(x)
+        conversion = self.conversion_for(x)
         return conversion.rows_back(result) if conversion else result
 
     def _direction(self, codes: tuple[int, ...], site: Site | None) -> Direction:
@@ -340,18 +313,12 @@ class Dictionary(Summarised, nn.Module):
         vector = vectors[0] if len(codes) == 1 else nn.functional.normalize(vectors, dim=1).sum(dim=0)
         return Direction(vector, self._site(site), origin=self.origin, name=f"code {listing(codes)}")
 
-    def _set(
-        self,
-        verb: str,
-        codes: Codes,
-        to: Any,
-        *,
-        positions: PositionsLike = "all",
-        include_first: bool = False,
-        site: Site | None = None,
-        transfer: bool = False,
-    ) -> Hook:
-        chosen = self.check_settable(codes)
+    def _check_settable(self, codes: Codes) -> tuple[int, ...]:
+        """Codes that an edit can set."""
+        return self.check_codes(codes)
+
+    def _setting(self, verb: str, codes: Codes, to: Any, positions: Positions) -> SetCodes:
+        chosen = self._check_settable(codes)
         if isinstance(to, str):
             check_choice("to", to, ("on", "off"))
             to = self.level(to)[list(chosen)]
@@ -364,8 +331,11 @@ class Dictionary(Summarised, nn.Module):
             raise ValueError(
                 f"to must be 'on', 'off', one finite number or {len(chosen)} of them, but is {to!r:.80}."
             )
-        where = Positions(positions, include_first)
-        return self.hook(SetCodes(self, verb, chosen, where, target), where, site, transfer)
+        return SetCodes(self, verb, chosen, positions, target)
+
+    def _hook(self, edit: CodeEdit, site: Site | None, transfer: bool) -> Hook:
+        self.refresh()
+        return placed(edit, edit.positions, self._site(site), self.origin, site, transfer, "dictionary")
 
     def _site(self, given: Site | None) -> Site:
         site = given if self.site is None else self.site

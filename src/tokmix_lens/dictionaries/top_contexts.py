@@ -1,17 +1,18 @@
 """Find each code's top-activating tokens, and the text around them, in one pass."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from tokmix_lens.activations.live import Live
+from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.vocabulary import Vocabulary, readable
-from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among
+from tokmix_lens.dictionaries.autoencoder import Autoencoder
+from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among, with_flags
 
 _ENTRIES_AT_ONCE = 2**23
 
@@ -28,21 +29,20 @@ class _Best:
         beaten = (z.amax(dim=0) > self.values[:, -1]).nonzero()[:, 0]
         k = self.values.shape[1]
         values, numbers = z.index_select(1, beaten).T.topk(min(k, len(z)), dim=1)
-        values, order = torch.cat([self.values[beaten], values], dim=1).sort(
-            dim=1, descending=True, stable=True
-        )
+        values = torch.cat([self.values[beaten], values], dim=1)
+        numbers = torch.cat([self.numbers[beaten], numbers + first], dim=1)
+        values, order = values.sort(dim=1, descending=True, stable=True)
         self.values[beaten] = values[:, :k]
-        self.numbers[beaten] = torch.cat([self.numbers[beaten], numbers + first], dim=1).gather(
-            1, order[:, :k]
-        )
+        self.numbers[beaten] = numbers.gather(1, order[:, :k])
 
 
 @torch.no_grad()
 def top_contexts(
-    dictionary: Any,
-    acts: Any,
+    dictionary: Autoencoder,
+    acts: Activations | Live,
     vocabulary: Vocabulary,
     codes: list[int] | None,
+    *,
     k: int,
     window: int,
     progress: bool,
@@ -58,6 +58,7 @@ def top_contexts(
     best, seen = _Best(len(names), k, dictionary.decoder), 0
     kept, places = np.arange(0), np.empty((0, 2 * window + 3), np.int64)
     table = pd.DataFrame()
+    batch_size = min(8192, max(64, _ENTRIES_AT_ONCE // len(names)))
     total = len(acts) if hasattr(acts, "__len__") else None
     with progress_bar(None, "contexts", progress, total=total) as bar:
         for part in acts.parts():
@@ -65,11 +66,11 @@ def top_contexts(
                 raise ValueError(
                     "Contexts need a row for each token, with its id. Use capture with pool='tokens'."
                 )
-            first, outsized = seen, outsized_among(dictionary, part)
-            for rows in batches_for(dictionary, part, min(8192, max(64, _ENTRIES_AT_ONCE // len(names)))):
+            first, batches = seen, batches_for(dictionary, part, batch_size)
+            for rows, outsized in with_flags(batches, outsized_among(dictionary, part)):
                 z = dictionary.encode_rows(rows, codes)
                 if not dictionary.sparse:  # Outsized rows would top half of all dense codes.
-                    z[outsized[seen - first :][: len(rows)].to(z.device)] = -torch.inf
+                    z[outsized] = -torch.inf
                 best.add(z, seen)
                 seen += len(rows)
                 bar.update(len(rows))
@@ -96,9 +97,8 @@ def _places(rows: pd.DataFrame, numbers: Int[np.ndarray, "n"], window: int) -> I
     order = np.argsort(keys, kind="stable")
     wanted = keys[numbers, None] + np.arange(-window, window + 1)
     found = order[np.searchsorted(keys, wanted, sorter=order).clip(max=len(keys) - 1)]
-    return np.column_stack(
-        [text[numbers], position[numbers], np.where(keys[found] == wanted, ids[found], -1)]
-    )
+    around = np.where(keys[found] == wanted, ids[found], -1)
+    return np.column_stack([text[numbers], position[numbers], around])
 
 
 def _described(places: Int[np.ndarray, "n fields"], window: int, vocabulary: Vocabulary) -> pd.DataFrame:

@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from jaxtyping import Float
 from sae_lens import SAE
@@ -15,8 +14,9 @@ from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.reading import Reading
-from tokmix_lens.dictionaries.dictionary import Dictionary, Inputs, Rows
-from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among
+from tokmix_lens.dictionaries.autoencoder import CodeValues, Inputs, StreamRows
+from tokmix_lens.dictionaries.dictionary import Dictionary
+from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among, with_flags
 from tokmix_lens.saes.metadata import Expectations, without_local_paths
 
 KIND = "sae"
@@ -28,7 +28,6 @@ class SAEDictionary(Dictionary):
 
     Attributes:
         sae: Our own copy of the SAE, in float32 and in evaluation mode.
-        history: For one from `train_sae`, the held-out metrics along the way.
     """
 
     sparse = True
@@ -37,7 +36,7 @@ class SAEDictionary(Dictionary):
     def __init__(self, sae: SAE[Any]) -> None:
         self.expects = Expectations.of(sae.cfg.metadata)
         super().__init__(self.expects.origin, self.expects.site)
-        self.sae, self.history, self.finished = sae.eval().requires_grad_(False), pd.DataFrame(), True
+        self.sae = sae.eval().requires_grad_(False)
         self.register_buffer("highest", None)
         self.normalises_rows = sae.cfg.normalize_activations in _BY_ROW
         self.eval()
@@ -50,19 +49,19 @@ class SAEDictionary(Dictionary):
     def reading(self) -> Reading:
         return self.expects.reading
 
-    def encode_rows(self, rows: Rows, codes: list[int] | None = None) -> Float[Tensor, "n k"]:
+    def encode_rows(self, rows: StreamRows, codes: list[int] | None = None) -> CodeValues:
         z = self.sae.encode(self._centred(rows))
         return z if codes is None else z[:, codes]
 
-    def decode_rows(self, z: Float[Tensor, "n n_codes"]) -> Rows:
+    def decode_rows(self, z: CodeValues) -> StreamRows:
         return self.sae.decode(z)
 
-    def row_scales(self, rows: Rows) -> Float[Tensor, "n 1"] | float:
+    def row_scales(self, rows: StreamRows) -> Float[Tensor, "n 1"] | float:
         if self.sae.cfg.normalize_activations == "layer_norm":
             return rows.std(dim=1, keepdim=True)
-        return (
-            self._centred(rows).norm(dim=1, keepdim=True) / self.d_model**0.5 if self.normalises_rows else 1.0
-        )
+        if self.normalises_rows:
+            return self._centred(rows).norm(dim=1, keepdim=True) / self.d_model**0.5
+        return 1.0
 
     def level(self, name: str) -> Float[Tensor, "n_codes"]:
         """`"off"` is zero. `"on"` is the highest value that `measure_levels` saw, and NaN if it saw none."""
@@ -78,16 +77,12 @@ class SAEDictionary(Dictionary):
     @torch.no_grad()
     def measure_levels(self, x: Inputs) -> None:
         """Take each code's `"on"` level from these rows. Outsized ones count only if no other turns it on."""
-        outsized, start = outsized_among(self, x).to(self.decoder.device), 0
         ordinary, overall = self.level("off"), self.level("off")
-        for rows in batches_for(self, x, max(64, 2**24 // self.n_codes)):
-            z, left_out, start = (
-                self.encode_rows(rows),
-                outsized[start : start + len(rows)],
-                start + len(rows),
-            )
+        batches = batches_for(self, x, max(64, 2**24 // self.n_codes))
+        for rows, outsized in with_flags(batches, outsized_among(self, x)):
+            z = self.encode_rows(rows)
             overall = torch.maximum(overall, z.amax(dim=0))
-            ordinary = torch.maximum(ordinary, z.masked_fill_(left_out[:, None], 0).amax(dim=0))
+            ordinary = torch.maximum(ordinary, z.masked_fill_(outsized[:, None], 0).amax(dim=0))
         self.highest = torch.where(ordinary > 0, ordinary, overall)
 
     def check_origin(self, found: Origin) -> None:
@@ -115,37 +110,22 @@ class SAEDictionary(Dictionary):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write a folder that `load` reads. For SAE-Lens's own format, use `to_sae_lens(sae).save_model`."""
-        fields = {
-            "config": without_local_paths(self.sae.cfg.to_dict()),
-            "history": self.history.to_dict("list"),
-            "finished": self.finished,
-        }
-        fields["origin"] = self.origin and self.origin.to_json()
-        return saving.write(path, saving.Saved(KIND, fields, self.tensors_to_save()))
+        config = without_local_paths(self.sae.cfg.to_dict())
+        return saving.write(path, self._to_saved(KIND, config=config, finished=self.finished))
 
     @classmethod
     def from_saved(cls, saved: saving.Saved) -> "SAEDictionary":
         _, fields, tensors = saved
         weights = {name.removeprefix("sae."): t for name, t in tensors.items() if name.startswith("sae.")}
-        dictionary = cls(assembled(fields["config"], weights))
-        dictionary.origin, dictionary.highest = (
-            fields["origin"] and Origin.from_json(fields["origin"]),
-            tensors.get("highest"),
-        )
-        dictionary.history, dictionary.finished = pd.DataFrame(fields["history"]), fields["finished"]
-        dictionary.trained_on = tensors["trained_on"].numpy() if "trained_on" in tensors else None
+        dictionary = cls(assembled(fields["config"], weights))._restore(saved)
+        dictionary.highest, dictionary.finished = tensors.get("highest"), fields["finished"]
         return dictionary
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SAEDictionary":
         # An SAE's normalisation is a closure over the SAE, which a plain copy would share.
         copy = SAEDictionary(assembled(self.sae.cfg.to_dict(), self.sae.state_dict()))
-        copy.origin, copy.highest, copy.history, copy.finished = (
-            self.origin,
-            self.highest,
-            self.history,
-            self.finished,
-        )
-        copy.trained_on = self.trained_on
+        for name in ("origin", "highest", "history", "finished", "trained_on"):
+            setattr(copy, name, getattr(self, name))
         return copy
 
     def __repr__(self) -> str:
@@ -156,15 +136,12 @@ class SAEDictionary(Dictionary):
     def _centres(self) -> bool:
         return self.expects.centred and self.site != "final"
 
-    @property
-    def _ignores_mean(self) -> bool:
-        return self._centres or self.sae.cfg.normalize_activations == "layer_norm"
-
-    def _centred(self, rows: Rows) -> Rows:
+    def _centred(self, rows: StreamRows) -> StreamRows:
         return rows - rows.mean(dim=1, keepdim=True) if self._centres else rows
 
     def _check_mean_is_there(self, found: Origin) -> None:
-        if found.centred and not self._ignores_mean:
+        ignores_mean = self._centres or self.sae.cfg.normalize_activations == "layer_norm"
+        if found.centred and not ignores_mean:
             raise ValueError(
                 "This SAE was trained on the raw stream, and this model's weight processing has removed each "
                 "row's mean, which can't be put back. Load the model with raw weights, as load_model does."

@@ -10,8 +10,7 @@ from sae_lens import SAE, SAEConfig
 from torch import Tensor, nn
 
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.module import ConCA
-from tokmix_lens.conca.objective import normalise_groups
+from tokmix_lens.conca.module import ConCA, normalise_groups
 from tokmix_lens.dictionaries.dense_dictionary import QUANTILES
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hosts.transformer_bridge import BridgeHost
@@ -50,23 +49,19 @@ class ConCASAE(SAE[ConCASAEConfig]):
         super().initialize_weights()
         self.n_groups = ConCAConfig.from_json(self.cfg.settings | {"width": self.cfg.d_sae}).n_groups
         self.b_enc, self.shift = (nn.Parameter(self.b_dec.new_zeros(self.cfg.d_sae)) for _ in range(2))
-        self.gain, self.centre = (
-            nn.Parameter(torch.ones_like(self.shift)),
-            nn.Parameter(torch.zeros_like(self.b_dec)),
-        )
+        self.gain = nn.Parameter(torch.ones_like(self.shift))
+        self.centre = nn.Parameter(torch.zeros_like(self.b_dec))
         self.register_buffer("code_quantiles", self.b_dec.new_zeros(self.cfg.d_sae, len(QUANTILES)))
-        self.register_buffer(
-            "code_vectors", torch.zeros_like(self.W_dec) if self.cfg.has_code_vectors else None
-        )
+        vectors = torch.zeros_like(self.W_dec) if self.cfg.has_code_vectors else None
+        self.register_buffer("code_vectors", vectors)
 
     def encode(self, x: Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch n_codes"]:
         z = self.hook_sae_acts_pre((self.process_sae_in(x) - self.centre) @ self.W_enc + self.b_enc)
         return self.hook_sae_acts_post(normalise_groups(z, self.n_groups) * self.gain + self.shift)
 
     def decode(self, feature_acts: Float[Tensor, "*batch n_codes"]) -> Float[Tensor, "*batch d_model"]:
-        return self.run_time_activation_norm_fn_out(
-            self.hook_sae_recons(feature_acts @ self.W_dec + self.b_dec)
-        )
+        rows = self.hook_sae_recons(feature_acts @ self.W_dec + self.b_dec)
+        return self.run_time_activation_norm_fn_out(rows)
 
     @torch.no_grad()
     def fold_and_get_W_dec_norm(self) -> Float[Tensor, "n_codes"]:
@@ -97,13 +92,9 @@ class ConCASAE(SAE[ConCASAEConfig]):
     def to_conca(self) -> ConCA:
         """The dictionary that this was exported from."""
         ours = {theirs: name for name, theirs in _NAMES.items()}
-        tensors = {
-            ours.get(name, name): t.T if name == "W_enc" else t for name, t in self.state_dict().items()
-        }
-        expects = Expectations.of(self.cfg.metadata)
-        return ConCA(
-            ConCAConfig.from_json(self.cfg.settings), tensors, expects.origin, expects.site, self.cfg.step
-        )
+        tensors = {ours.get(n, n): t.T if n == "W_enc" else t for n, t in self.state_dict().items()}
+        config, expects = ConCAConfig.from_json(self.cfg.settings), Expectations.of(self.cfg.metadata)
+        return ConCA(config, tensors, expects.origin, expects.site, self.cfg.step)
 
 
 def to_sae_lens(dictionary: ConCA | SAEDictionary, *, model: Any = None) -> SAE[Any]:
@@ -136,18 +127,13 @@ def _fit_to(sae: SAE[Any], dictionary: ConCA | SAEDictionary, model: Any) -> Non
     host = host_of(model)
     bound = dictionary.check(model)
     found = site_origins(host, [bound.hook.site])[bound.hook.site]
-    if bound.conversion or (
-        isinstance(dictionary, SAEDictionary)
-        and dictionary.expects.centred
-        and found.ignores_mean
-        and not found.centred
-    ):
+    wants_centred = isinstance(dictionary, SAEDictionary) and dictionary.expects.centred
+    if bound.conversion or (wants_centred and found.ignores_mean and not found.centred):
         raise ValueError(
             "SAE-Lens does not convert between raw and processed weights, and this model is not processed as "
             "the dictionary expects. Load it with "
             f"{sae.cfg.metadata.model_from_pretrained_kwargs or 'raw weights'}."
         )
     if isinstance(host, BridgeHost) and found.site != "final":
-        sae.cfg.metadata.hook_name = (
-            "blocks.0.hook_in" if found.site == "embed" else f"blocks.{found.site}.hook_out"
-        )
+        hook_name = "blocks.0.hook_in" if found.site == "embed" else f"blocks.{found.site}.hook_out"
+        sae.cfg.metadata.hook_name = hook_name

@@ -12,7 +12,7 @@ from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site, hook_name, parse_site
 
 _TRANSFORMERS_BLOCK = re.compile(r"(?:\w+\.)+(?:layers|h)\.(\d+)")
-_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
+_PROCESSING = ["fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases"]
 # SAE-Lens's loader names the wrong model for these releases, which we know by their Neuronpedia ids.
 _MISNAMED = {"deepseek-r1-distill-llama-8b": "deepseek-ai/DeepSeek-R1-Distill-Llama-8B"}
 _LOCAL_PATH = re.compile(r"[/\\~]|[A-Za-z]:[/\\]|\.\.?[/\\]")
@@ -78,11 +78,9 @@ def metadata_of(origin: Origin | None, site: Site | None, centred: bool) -> SAEM
         )
     metadata = SAEMetadata(hook_name=hook_name(site), prepend_bos=True, context_size=128)
     if origin is not None:
-        steps = (
-            _PROCESSING
-            if site == "final" and origin.processing == "processed"
-            else ("center_writing_weights",) * centred
-        )
+        steps = ["center_writing_weights"] if centred else []
+        if site == "final" and origin.processing == "processed":
+            steps = _PROCESSING
         metadata.model_name, metadata.tokmix_origin = shareable_name(origin.model), origin.to_json()
         metadata.model_from_pretrained_kwargs = dict.fromkeys(steps, True)
         metadata.prepend_bos = origin.reading.bos

@@ -21,6 +21,7 @@ from tokmix_lens.core.kernels import multiplies_bfloat16
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.torchrun import default_device
 from tokmix_lens.saes.adapter import SAEDictionary
 from tokmix_lens.saes.importing import for_inference
@@ -33,6 +34,10 @@ def train_sae(
     data: Any,
     kind: str = "topk",
     *,
+    k: int | None = None,
+    l1_coefficient: float | None = None,
+    l0_coefficient: float | None = None,
+    p_end: float | None = None,
     width: int = 4096,
     steps: int = 2000,
     batch_size: int = 4096,
@@ -47,46 +52,39 @@ def train_sae(
     eval_every: int = 100,
     device: str | torch.device | None = None,
     progress: bool = True,
-    **options: Any,
+    **sae_lens_settings: Any,
 ) -> SAEDictionary:
     """Train an SAE on the batches that `train_conca` would get with the same seed and batch size.
 
     The result takes raw activations, and has its held-out metrics in `.history`. Ctrl-C returns it as far as
     it got, with a warning.
 
-    `kind` is `"topk"`, `"batchtopk"`, `"standard"`, `"jumprelu"` or `"p_anneal"`, and `options` are fields of
-    SAE-Lens's training config for it, such as `k` or `l1_coefficient`. `decay` lowers the rate to zero over
-    the last fifth of the steps. Data without an origin needs `site`. The other arguments are those of
-    `train_conca` and `ConCAConfig`.
+    `kind` is `"topk"` or `"batchtopk"`, which take `k`; `"standard"`, which takes `l1_coefficient`;
+    `"p_anneal"`, which also takes `p_end`; or `"jumprelu"`, which takes `l0_coefficient`. Any other field of
+    SAE-Lens's training config for the kind may be passed too. `decay` lowers the rate to zero over the last
+    fifth of the steps. Data without an origin needs `site`. The other arguments are those of `train_conca`
+    and `ConCAConfig`.
     """
     check_choice("kind", kind, KINDS)
-    for name, count in {
-        "width": width,
-        "steps": steps,
-        "batch_size": batch_size,
-        "eval_every": eval_every,
-    }.items():
-        check_count(name, count)
+    check_count("width", width)
+    check_count("steps", steps)
+    check_count("batch_size", batch_size)
+    check_count("eval_every", eval_every)
+    sparsity = {"k": k, "l1_coefficient": l1_coefficient, "l0_coefficient": l0_coefficient, "p_end": p_end}
+    options = {name: value for name, value in sparsity.items() if value is not None} | sae_lens_settings
     place = torch.device(default_device() if device is None else device)
     feed = feed_of(data, held_out, device=place)
-    origin, units = feed.origin, Standardiser(feed, place, standardise)
-    check_memory(
-        4 * width * (10 * len(units.centre) + 5 * batch_size),
-        f"Training {width:,} features",
-        "Lower width or batch_size.",
-        place,
-    )
+    origin, standardiser = feed.origin, Standardiser(feed, place, standardise)
+    d_model = feed.sample.shape[1]
+    needed = 4 * width * (10 * d_model + 5 * batch_size)
+    check_memory(needed, f"Training {width:,} features", "Lower width or batch_size.", place)
     if origin is not None and site is not None:
         raise ValueError(f"These activations know their site, {origin.site!r}. Drop site=.")
     metadata = metadata_of(origin, origin.site if origin else site, bool(origin and origin.ignores_mean))
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(seed)
-        sae = _untrained(kind, len(units.centre), width, steps, options).to(place)
-    sae.b_dec.data = units(without_outsized(feed.sample, origin)).mean(dim=0)
-    schedule: dict[str, Any] = {
-        "lr_warm_up_steps": min(warmup, steps // 2),
-        "lr_decay_steps": steps // 5 * decay,
-    }
+        sae = _untrained(kind, d_model, width, steps, options).to(place)
+    sae.b_dec.data = standardiser(without_outsized(feed.sample, origin)).mean(dim=0)
     settings = SAETrainerConfig(
         total_training_samples=steps * batch_size,
         train_batch_size_samples=batch_size,
@@ -95,12 +93,13 @@ def train_sae(
         device=str(place),
         autocast=multiplies_bfloat16(place),
         dead_feature_window=min(1000, max(10, steps // 20)),
-        **schedule,
+        lr_warm_up_steps=min(warmup, steps // 2),
+        lr_decay_steps=steps // 5 * decay,
     )
     trainer, history, started = SAETrainer(settings, sae, iter(())), [], time.monotonic()
 
     def measured() -> SAEDictionary:
-        dictionary = _in_raw_units(sae, units, metadata)
+        dictionary = _for_raw_rows(sae, standardiser, metadata)
         step, held = trainer.n_training_steps, feed.held_out
         active = sum(int(dictionary.encode(rows).count_nonzero()) for rows in held.split(1024)) / len(held)
         row = {"step": step, "rows": step * batch_size} | dictionary.evaluate(held)
@@ -119,30 +118,29 @@ def train_sae(
             if step % eval_every == 0:
                 measured()
             trainer.maybe_reset_sparsity()
-            trainer.step(units(rows))
+            trainer.step(standardiser(rows))
             trainer.n_training_steps += 1
-    history[:] = [row for row in history if row["step"] < trainer.n_training_steps]
-    callback = callback if trainer.n_training_steps == steps else None
+    done = trainer.n_training_steps
+    history[:] = [row for row in history if row["step"] < done]
+    callback = callback if done == steps else None
     result = measured()
-    result.history, result.finished = pd.DataFrame(history), trainer.n_training_steps == steps
+    result.history, result.finished = of_kind("training", pd.DataFrame(history)), done == steps
     result.measure_levels(feed.sample)
     result.trained_on = feed.trail.hashes()
     if not result.finished:
-        warnings.warn(
-            f"Training stopped at step {trainer.n_training_steps} of {steps}: it was interrupted, or the "
-            "data ran out.",
-            stacklevel=2,
-        )
+        message = f"Training stopped at step {done} of {steps}: it was interrupted, or the data ran out."
+        warnings.warn(message, stacklevel=2)
     return result
 
 
 def _untrained(kind: str, d_model: int, width: int, steps: int, options: dict[str, Any]) -> Any:
     """On the CPU, so that a seed means the same everywhere. The defaults suit standardised rows."""
     k, ramp = min(32, width), max(1, steps // 10)
+    l1 = {"l1_coefficient": 2.0, "l1_warm_up_steps": ramp}
     defaults: dict[str, dict[str, Any]] = {
         "topk": {"k": k},
         "batchtopk": {"k": k, "topk_threshold_lr": max(0.01, min(1, 20 / steps))},
-        "standard": {"l1_coefficient": 2.0, "l1_warm_up_steps": ramp},
+        "standard": l1,
         "jumprelu": {
             "jumprelu_sparsity_loss_mode": "tanh",
             "l0_coefficient": 2.0,
@@ -151,12 +149,7 @@ def _untrained(kind: str, d_model: int, width: int, steps: int, options: dict[st
             "jumprelu_init_threshold": 0.1,
             "pre_act_loss_coefficient": 3e-6,
         },
-        "p_anneal": {
-            "l1_coefficient": 2.0,
-            "l1_warm_up_steps": ramp,
-            "anneal_start": steps // 4,
-            "anneal_end": steps,
-        },
+        "p_anneal": l1 | {"anneal_start": steps // 4, "anneal_end": steps},
     }
     if not 0 < options.get("k", 1) <= width:
         raise ValueError(f"k must be from 1 to the width, {width}, but is {options['k']!r}.")
@@ -170,10 +163,10 @@ def _untrained(kind: str, d_model: int, width: int, steps: int, options: dict[st
 
 
 @torch.no_grad()
-def _in_raw_units(sae: Any, units: Standardiser, metadata: SAEMetadata) -> SAEDictionary:
+def _for_raw_rows(sae: Any, standardiser: Standardiser, metadata: SAEMetadata) -> SAEDictionary:
     folded = for_inference(sae)
-    folded.W_enc.data /= units.scale
-    folded.W_dec.data *= units.scale
-    folded.b_dec.data = folded.b_dec * units.scale + units.centre
+    folded.W_enc.data /= standardiser.scale
+    folded.W_dec.data *= standardiser.scale
+    folded.b_dec.data = folded.b_dec * standardiser.scale + standardiser.centre
     folded.cfg.metadata = SAEMetadata(**folded.cfg.metadata.to_dict() | metadata.to_dict())
     return SAEDictionary(folded)
