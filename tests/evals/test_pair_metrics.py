@@ -169,6 +169,7 @@ def test_rank_fraction_is_zero_for_a_common_shift_and_near_one_for_unrelated_row
 
 def test_sufficiency_beside_its_control():
     clear, none = (values(evals.sufficiency(concepts(shift))) for shift in (5, 0))
+    assert evals.sufficiency(concepts(5), detail=True).attrs == {"kind": "sufficiency"}
     assert (clear["entropy_bits"] < 0.1, clear["accuracy"]) == (True, 1)
     assert min(none["entropy_bits"], clear["entropy_bits_shuffled"]) > 0.9
     assert [none["accuracy"], clear["accuracy_shuffled"]] == pytest.approx([0.5, 0.5], abs=0.12)
@@ -186,6 +187,7 @@ def test_diversity_finds_the_few_tokens_that_complete_the_space():
     )
     assert last["pivoted"] > 0.1 > 1e-6 > last["random"]
     assert evals.diversity(flat).query("index == 10").value.max() < 1e-6
+    assert evals.diversity(flat).attrs == {"kind": "diversity"}
 
 
 def test_alignment_finds_planted_partners_and_nothing_in_noise():

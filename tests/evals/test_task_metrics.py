@@ -70,6 +70,7 @@ def test_one_task_gets_an_interval_over_its_test_rows():
 
 def test_tsne_keeps_planted_classes_apart():
     layout = evals.tsne(Linear(torch.eye(64)), tasks(20, 1)[0])
+    assert layout.attrs == {"kind": "tsne"}
     points = torch.tensor(layout[["x", "y"]].to_numpy())
     assert (Y[torch.cdist(points, points).fill_diagonal_(1e9).argmin(dim=1)] == Y).all()
 

@@ -48,10 +48,8 @@ def align(
     if len(acts) < 8:
         raise ValueError(f"Aligning needs at least 8 rows, but has {len(acts)}. Capture more.")
     chosen = torch.arange(a.n_codes) if codes is None else torch.tensor(a.check_codes(codes))
-    drawn = torch.randperm(len(acts), generator=torch.Generator().manual_seed(seed))[
-        : max(8, check_count("max_rows", max_rows))
-    ]
-    drawn = drawn.sort().values
+    order = torch.randperm(len(acts), generator=torch.Generator().manual_seed(seed))
+    drawn = order[: max(8, check_count("max_rows", max_rows))].sort().values
     halves = [acts[half] for half in drawn[~outsized_among(a, acts[drawn])].chunk(2)]
     device, match, found = b.decoder.device, [], []
     # Of b, a block of codes at a time would need every row encoded again, so its codes are held whole.
@@ -79,6 +77,6 @@ def _vectors(dictionary: Dictionary, codes: Tensor, acts: Any) -> Float[Tensor, 
     """The codes' vectors at length 1, as the activations' model sees them."""
     vectors = dictionary.vectors[codes].cpu().float()
     if isinstance(acts, Activations):
-        conversion = dictionary.origin.conversion_from(acts.origin) if dictionary.origin else None
+        conversion = dictionary.conversion_for(acts)
         vectors = acts.origin.as_seen(conversion.differences_back(vectors) if conversion else vectors)
     return normalize(vectors, dim=1)

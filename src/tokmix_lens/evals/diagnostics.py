@@ -4,15 +4,19 @@ import numpy as np
 import pandas as pd
 import scipy.linalg
 import torch
+from einops import rearrange
 from sklearn.manifold import TSNE
 
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.captured_inputs import ConceptRows, TaskRows, as_seen, checked, codes_of
 from tokmix_lens.evals.item_scores import SUMMARY, scores, summarised
 from tokmix_lens.stats import wide_logistic
 from tokmix_lens.stats.intervals import POSITIVE, ratio_interval
+
+_SUFFICIENCY = ["entropy_bits", "entropy_bits_shuffled", "accuracy", "accuracy_shuffled"]
 
 
 def diversity(head: Unembedding, *, candidates: int = 16384, draws: int = 3, seed: int = 0) -> pd.DataFrame:
@@ -42,12 +46,13 @@ def diversity(head: Unembedding, *, candidates: int = 16384, draws: int = 3, see
         differences = atoms[1:] - atoms[0]
         pivoted = np.argsort(scipy.linalg.lu(differences, p_indices=True)[0])[:width]
         spectra.append([scipy.linalg.svdvals(rows) for rows in (differences[pivoted], differences[:width])])
+    by_selection = rearrange(np.array(spectra), "draw selection index -> selection index draw")
     rows = [
         (selection, index, *ratio_interval(values, np.ones(draws), POSITIVE))
-        for selection, spectrum in zip(("pivoted", "random"), np.transpose(spectra, (1, 2, 0)), strict=True)
+        for selection, spectrum in zip(("pivoted", "random"), by_selection, strict=True)
         for index, values in enumerate(spectrum)
     ]
-    return pd.DataFrame(rows, columns=["selection", "index", *SUMMARY])
+    return of_kind("diversity", pd.DataFrame(rows, columns=["selection", "index", *SUMMARY]))
 
 
 def sufficiency(
@@ -65,22 +70,16 @@ def sufficiency(
         for pairs in concept.splits(0.7, check_count("splits", splits), random):
             train, test = (np.append(part, part + n) for part in pairs)
             own, other = wide_logistic.kernels(x[train], x[test])
-            y = torch.from_numpy(
-                (np.arange(2 * n) >= n) ^ np.tile([np.zeros(n, bool), random.permutation(n) < n // 2], 2)
-            )
+            swapped = np.tile([np.zeros(n, bool), random.permutation(n) < n // 2], 2)
+            y = torch.from_numpy((np.arange(2 * n) >= n) ^ swapped)
             logits = wide_logistic.fit(own, y[:, train], c).logits(other)
             bits = torch.distributions.Bernoulli(logits=logits).entropy().mean(dim=1) / np.log(2)
             found.append(torch.cat([bits, ((logits > 0) == y[:, test]).double().mean(dim=1)]))
-        if not found:
-            continue
-        metrics = ("entropy_bits", "entropy_bits_shuffled", "accuracy", "accuracy_shuffled")
-        tables += [
-            scores(m, [concept.name], [v])
-            for m, v in zip(metrics, torch.stack(found).mean(dim=0).tolist(), strict=True)
-        ]
+        if found:
+            tables.append(scores(_SUFFICIENCY, concept.name, torch.stack(found).mean(dim=0)))
     if not tables:
         raise ValueError("No concept has pairs that can be held out. Add pairs of other words.")
-    return summarised(pd.concat(tables), detail)
+    return of_kind("sufficiency", summarised(pd.concat(tables), detail))
 
 
 def tsne(dictionary: Dictionary, task: TaskRows, *, seed: int = 0) -> pd.DataFrame:
@@ -92,9 +91,7 @@ def tsne(dictionary: Dictionary, task: TaskRows, *, seed: int = 0) -> pd.DataFra
     z = codes_of(dictionary, task.test)
     kernel = wide_logistic.kernels(z, z[:1])[0]
     distances = (kernel.diagonal()[:, None] + kernel.diagonal() - 2 * kernel).clamp(min=0).sqrt().numpy()
-    layout = TSNE(
-        perplexity=min(30, (len(z) - 1) / 3), metric="precomputed", init="random", random_state=seed
-    )
-    return pd.DataFrame(layout.fit_transform(distances), columns=["x", "y"]).assign(
-        label=task.test_labels.numpy()
-    )
+    perplexity = min(30, (len(z) - 1) / 3)
+    layout = TSNE(perplexity=perplexity, metric="precomputed", init="random", random_state=seed)
+    x, y = layout.fit_transform(distances).T
+    return of_kind("tsne", pd.DataFrame({"x": x, "y": y, "label": task.test_labels.numpy()}))

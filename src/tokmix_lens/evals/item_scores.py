@@ -23,16 +23,10 @@ def range_of(metric: str) -> Range:
     return next((ends for pattern, ends in _RANGES.items() if re.fullmatch(pattern, metric)), ANY)
 
 
-def scores(metric: str, items: Any, totals: Any, weights: Any = 1.0) -> pd.DataFrame:
+def scores(metric: str | list[str], items: Any, totals: Any, weights: Any = 1.0) -> pd.DataFrame:
     """A row for each independent item. The metric is the sum of `total` over the sum of `weight`."""
-    table = pd.DataFrame(
-        {
-            "metric": metric,
-            "item": items,
-            "total": np.asarray(totals, float),
-            "weight": np.asarray(weights, float),
-        }
-    )
+    totals, weights = np.asarray(totals, float), np.asarray(weights, float)
+    table = pd.DataFrame({"metric": metric, "item": items, "total": totals, "weight": weights})
     table.insert(2, "value", table["total"] / table["weight"])
     return table
 

@@ -47,17 +47,16 @@ class Space:
                 vectors = conversion.differences(vectors)
         if (site, dictionary.d_model) != (direction.site, len(direction.vector)):
             raise ValueError(f"{direction} and {dictionary} differ in site or width. {remedy}")
-        self._units = self._seen(vectors)
+        self._vectors = self._seen(vectors)
 
     def _seen(self, vectors: Float[Tensor, "n d_model"]) -> Float[Tensor, "n d_model"]:
         return normalize(self._origin.as_seen(vectors) if self._origin else vectors, dim=1)
 
     def cosines(self, vectors: Float[Tensor, "n d_model"]) -> Float[Tensor, "n n_codes"]:
-        return product(self._seen(vectors.to(self._units)), self._units.T)
+        return product(self._seen(vectors.to(self._vectors)), self._vectors.T)
 
     def best(self, vectors: Float[Tensor, "n d_model"]) -> Float[np.ndarray, "n 2"]:
         """Each vector's largest cosine, and the mean of its ten largest."""
-        top = torch.cat(
-            [self.cosines(part).topk(min(_TOP, len(self._units))).values for part in vectors.split(128)]
-        )
+        k = min(_TOP, len(self._vectors))
+        top = torch.cat([self.cosines(part).topk(k).values for part in vectors.split(128)])
         return torch.stack([top[:, 0], top.mean(dim=1)], dim=1).double().cpu().numpy()

@@ -1,17 +1,18 @@
 """How well single codes track concepts that word pairs define."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from einops import rearrange
+from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.kernels import sorted_rows
+from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.captured_inputs import ConceptRows, as_seen, checked, codes_of
 from tokmix_lens.evals.item_scores import scores, summarised
@@ -19,7 +20,6 @@ from tokmix_lens.stats import wide_logistic
 from tokmix_lens.stats.same_text import numbered
 
 _THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5)
-Codes = Float[Tensor, "n n_codes"]
 
 
 def pair_auc(
@@ -60,7 +60,7 @@ def pair_auc(
     return summarised(scores("pair_auc", names, values).assign(code=codes, sign=signs), detail)
 
 
-def _best_code(source: Codes, target: Codes) -> tuple[int, int]:
+def _best_code(source: CodeValues, target: CodeValues) -> tuple[int, int]:
     """The code and sign with the highest AUC. On few pairs many tie, and the most correlated wins."""
     lead = _aucs(source, target) - 0.5
     tied = (lead.abs() >= lead.abs().max() - 1e-9).nonzero()[:, 0]
@@ -69,10 +69,9 @@ def _best_code(source: Codes, target: Codes) -> tuple[int, int]:
     return int(code), -1 if lead[code] < 0 else 1
 
 
-def _aucs(source: Codes, target: Codes) -> Float[Tensor, "n_codes"]:
+def _aucs(source: CodeValues, target: CodeValues) -> Float[Tensor, "n_codes"]:
     """For each code, the chance that a target's value is above a source's. A tie counts as half."""
-    ranked, values = sorted_rows(source.T), target.T.contiguous()
-    below = torch.searchsorted(ranked, values) + torch.searchsorted(ranked, values, right=True)
+    below = _doubled_ranks(target.T.contiguous(), among=source.T)
     return below.sum(dim=1).double() / (2 * len(source) * len(target))
 
 
@@ -114,27 +113,26 @@ def mpc(
         )
     check_count("splits", splits)
     sides = [side for concept in concepts for side in (concept.source, concept.target)]
-    seen, read = (
-        torch.cat([as_seen(side) for side in sides]),
-        torch.cat([dictionary.read(side) for side in sides]),
-    )
-    halves = [
-        concept.splits(0.5, splits, np.random.default_rng([seed, i])) for i, concept in enumerate(concepts)
-    ]
+    seen = torch.cat([as_seen(side) for side in sides])
+    read = torch.cat([dictionary.read(side) for side in sides])
+    halvings = [each.splits(0.5, splits, np.random.default_rng([seed, i])) for i, each in enumerate(concepts)]
+    divisible = [i for i, halves in enumerate(halvings) if halves]
+    names, metric = np.array([concept.name for concept in concepts]), "mpc" if exponentiate else "mpc_linear"
     tables = []
     for ending, order in (("", torch.arange(len(seen))), ("_shuffled", _shuffled_words(seen, seed))):
-        words = order.split([2 * len(concept.source) for concept in concepts])
-        rows = ((seen[own], codes_of(dictionary, read[own])) for own in words)
-        table = _mpc(
-            [concept.name for concept in concepts],
-            dictionary.n_codes,
-            rows,
-            halves,
-            c,
-            absolute,
-            exponentiate,
-        )
-        tables.append(table.assign(metric=table["metric"] + ending))
+        # By side (fitted, scored), round (all rows, then each halving), concept and code.
+        r = torch.empty(2, 1 + max(map(len, halvings)), len(concepts), dictionary.n_codes)
+        for i, own in enumerate(order.split([2 * len(concept.source) for concept in concepts])):
+            z, pairs = codes_of(dictionary, read[own]), np.arange(len(own) // 2)
+            for turn, halves in enumerate([(pairs, pairs), *halvings[i]]):
+                r[:, turn, i] = _probe_correlations(seen[own], z, halves, c, exponentiate)
+        found, codes = _matched(r[0, 0].numpy(), r[1, 0].numpy(), absolute)
+        tables.append(scores(metric + ending, names, found).assign(code=codes))
+        if divisible:
+            rounds = zip(*r[:, 1:, divisible].numpy(), strict=True)
+            held_out = np.mean([_matched(fitted, scored, absolute)[0] for fitted, scored in rounds], axis=0)
+            table = scores(f"{metric}_held_out{ending}", names[divisible], held_out)
+            tables.append(table.assign(code=codes[divisible]))
     return summarised(pd.concat(tables), detail)
 
 
@@ -145,40 +143,20 @@ def _shuffled_words(rows: Float[Tensor, "n d_model"], seed: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(seed + 0x5EED).permutation(first)[word])
 
 
-def _mpc(
-    concepts: list[str],
-    n_codes: int,
-    rows: Iterator[tuple[Float[Tensor, "n d_model"], Codes]],
-    splits: list[list[tuple[np.ndarray, np.ndarray]]],
-    c: float,
-    absolute: bool,
-    exponentiate: bool,
-) -> pd.DataFrame:
-    """From each concept's rows and codes, sources first, and its halvings."""
-    # By round (all rows, then each halving), concept and code; the second also says where it is scored.
-    fitted, scored = (torch.empty(1 + max(map(len, splits)), len(concepts), n_codes) for _ in range(2))
-    divisible = []
-    for i, ((x, z), halves) in enumerate(zip(rows, splits, strict=True)):
-        n = len(x) // 2
-        divisible += [i] if halves else []
-        for turn, pairs in enumerate([(np.arange(n), np.arange(n)), *halves]):
-            train, test = (torch.from_numpy(np.append(half, half + n)) for half in pairs)
-            kernels = wide_logistic.kernels(x[train], x[test])
-            probe = wide_logistic.fit(kernels[0], train >= n, c)
-            for into, part, kernel in zip((fitted, scored), (train, test), kernels, strict=True):
-                values = z[part.to(z.device)]
-                # Correlation ignores a code's scale, so its highest value is taken out before it overflows.
-                values = values.sub_(values.amax(dim=0)).expm1_() if exponentiate else values
-                into[turn, i] = correlations(probe.logits(kernel), values).cpu()
-
-    names, metric = np.array(concepts), "mpc" if exponentiate else "mpc_linear"
-    found, codes = _matched(fitted[0].numpy(), scored[0].numpy(), absolute)
-    tables = [scores(metric, names, found).assign(code=codes)]
-    if divisible:
-        rounds = zip(fitted[1:, divisible].numpy(), scored[1:, divisible].numpy(), strict=True)
-        held_out = np.mean([_matched(*each, absolute)[0] for each in rounds], axis=0)
-        tables.append(scores(f"{metric}_held_out", names[divisible], held_out).assign(code=codes[divisible]))
-    return pd.concat(tables)
+def _probe_correlations(
+    x: StreamRows, z: CodeValues, halves: tuple[np.ndarray, np.ndarray], c: float, exponentiate: bool
+) -> Float[Tensor, "2 n_codes"]:
+    """Each code's correlation, on both halves of the pairs, with a probe that is fitted on the first half."""
+    n = len(x) // 2  # The sources come first, and then their targets.
+    train, test = (torch.from_numpy(np.append(half, half + n)) for half in halves)
+    kernels = wide_logistic.kernels(x[train], x[test])
+    probe, found = wide_logistic.fit(kernels[0], train >= n, c), []
+    for part, kernel in zip((train, test), kernels, strict=True):
+        values = z[part.to(z.device)]
+        # Correlation ignores a code's scale, so its highest value is taken out before it overflows.
+        values = values.sub_(values.amax(dim=0)).expm1_() if exponentiate else values
+        found.append(correlations(probe.logits(kernel), values).cpu())
+    return torch.stack(found)
 
 
 def _matched(on_fit: np.ndarray, on_test: np.ndarray, absolute: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -207,17 +185,16 @@ def rank_fraction(
     concepts, groups = checked(concepts, ConceptRows, "capture_pairs"), dictionary.n_groups
     size, found = dictionary.n_codes // groups, []
     for concept in concepts:
-        source, target = (
-            codes_of(dictionary, rows).reshape(-1, size) for rows in (concept.source, concept.target)
-        )
+        z = torch.stack([codes_of(dictionary, concept.source), codes_of(dictionary, concept.target)])
+        source, target = rearrange(z, "side pair (group code) -> side (pair group) code", group=groups)
         chosen = (source - target).abs().topk(min(size, max(1, check_count("k", k) // groups)), dim=1).indices
-        change = (_doubled_ranks(source, chosen) - _doubled_ranks(target, chosen)).abs().cpu().double() / (
-            2 * size
-        )
+        before, after = (_doubled_ranks(side.gather(1, chosen), among=side) for side in (source, target))
+        change = (before - after).abs().cpu().double() / (2 * size)
         found.append(np.mean([(change > threshold).double().mean() for threshold in _THRESHOLDS]))
     return summarised(scores("rank_fraction", [concept.name for concept in concepts], found), detail)
 
 
-def _doubled_ranks(codes: Float[Tensor, "n size"], chosen: Tensor) -> Tensor:
-    ranked, values = sorted_rows(codes), codes.gather(1, chosen)
+def _doubled_ranks(values: Float[Tensor, "n k"], among: Float[Tensor, "n m"]) -> Int[Tensor, "n k"]:
+    """For each value, twice the number of smaller entries in that row of `among`, plus the equal ones."""
+    ranked = sorted_rows(among)
     return torch.searchsorted(ranked, values) + torch.searchsorted(ranked, values, right=True)

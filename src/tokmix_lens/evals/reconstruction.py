@@ -5,7 +5,8 @@ import pandas as pd
 import torch
 
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.dictionaries.dictionary import Dictionary, Inputs
+from tokmix_lens.dictionaries.autoencoder import Inputs
+from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.dictionaries.row_errors import batches_for, row_errors
 from tokmix_lens.evals.item_scores import scores, summarised
 
@@ -23,19 +24,16 @@ def reconstruction(
     errors, outsized = (part.numpy() for part in row_errors(dictionary, acts, batch_size))
     owners = acts.rows["text"].to_numpy() if isinstance(acts, Activations) else np.arange(len(outsized))
     (error, variance), (text, names) = errors, pd.factorize(owners[~outsized])
-    by_row = {"mse": error, "error_norm": np.sqrt(error), "fvu": error}
-    if dictionary.sparse:
-        counts = [
-            dictionary.encode_rows(rows).count_nonzero(dim=1)
-            for rows in batches_for(dictionary, acts, batch_size)
-        ]
-        by_row["l0"] = torch.cat(counts).cpu().numpy()[~outsized]
+    n_rows = np.bincount(text)
     tables = [
-        scores(
-            metric, names, np.bincount(text, values), np.bincount(text, variance if metric == "fvu" else None)
-        )
-        for metric, values in by_row.items()
+        scores("mse", names, np.bincount(text, error), n_rows),
+        scores("error_norm", names, np.bincount(text, np.sqrt(error)), n_rows),
+        scores("fvu", names, np.bincount(text, error), np.bincount(text, variance)),
     ]
+    if dictionary.sparse:
+        batches = batches_for(dictionary, acts, batch_size)
+        active = torch.cat([dictionary.encode_rows(rows).count_nonzero(dim=1) for rows in batches])
+        tables.append(scores("l0", names, np.bincount(text, active.cpu().numpy()[~outsized]), n_rows))
     if outsized.any():
         text, names = pd.factorize(owners)
         tables.append(scores("outsized_rows", names, np.bincount(text, outsized), np.bincount(text)))

@@ -1,16 +1,18 @@
 """How well a logistic probe on a dictionary's codes does on tasks, by the area under the ROC curve."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float
 from scipy.stats import rankdata
 from torch import Tensor
 
 from tokmix_lens.core.checks import check_count
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.captured_inputs import TaskRows, checked, codes_of
 from tokmix_lens.evals.item_scores import by_item, scores, summarised
@@ -19,8 +21,9 @@ from tokmix_lens.stats import wide_logistic
 
 SHOTS = (4, 8, 16, 32, 128)
 _MANY_TASKS = 5
-Codes = Float[Tensor, "n n_codes"]
 Predictions = Iterable[tuple[str, Float[Tensor, "*draws n_test"]]]
+Predict = Callable[[TaskRows, CodeValues, CodeValues], Predictions]
+"""From a task and the codes of its training and test rows, each metric's name and test logits."""
 
 
 def few_shot(
@@ -35,8 +38,7 @@ def few_shot(
     """`auc_4_shot` and so on: probes on all codes, from a few rows, with a cross-validated penalty.
 
     Each of `draws` samples has as many rows of one class as of the other, and is the same for every
-    dictionary.
-    By default there are 3 for each task, or 20 if there are fewer than five tasks.
+    dictionary. By default there are 3 for each task, or 20 if there are fewer than five tasks.
     """
     return _reported(few_shot_parts(dictionary, tasks, shots, draws, seed), detail)
 
@@ -55,7 +57,7 @@ def few_shot_parts(
     if any(check_count("shots", n) < 4 or n % 2 for n in shots):
         raise ValueError(f"shots must be even numbers of at least 4, but are {shots!r}.")
 
-    def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
+    def predict(task: TaskRows, train: CodeValues, test: CodeValues) -> Predictions:
         own, other = wide_logistic.kernels(train, test)
         for n in shots:
             chosen = drawn_rows(task.train_labels, n, n_draws, seed)
@@ -65,12 +67,12 @@ def few_shot_parts(
                     stacklevel=2,
                 )
                 continue
-            probes = wide_logistic.cross_validated(
-                own[chosen[:, :, None], chosen[:, None]], torch.arange(n) >= n // 2
-            )
-            yield f"auc_{n}_shot", probes.logits(other[:, chosen].transpose(0, 1))
+            kernels = own[chosen[:, :, None], chosen[:, None]]
+            probes = wide_logistic.cross_validated(kernels, torch.arange(n) >= n // 2)
+            to_test = rearrange(other[:, chosen], "test draw shot -> draw test shot")
+            yield f"auc_{n}_shot", probes.logits(to_test)
 
-    return _scored(dictionary, tasks, False, predict)
+    return _scored(dictionary, tasks, predict, is_shifted=False)
 
 
 def drawn_rows(labels: Bool[Tensor, "n_train"], n: int, draws: int, seed: int) -> Tensor | None:
@@ -78,9 +80,8 @@ def drawn_rows(labels: Bool[Tensor, "n_train"], n: int, draws: int, seed: int) -
     random, classes = np.random.default_rng([seed, n]), [np.flatnonzero(labels.numpy() == c) for c in (0, 1)]
     if min(map(len, classes)) < n // 2:
         return None
-    return torch.tensor(
-        np.array([[random.choice(rows, n // 2, replace=False) for rows in classes] for _ in range(draws)])
-    ).flatten(1)
+    drawn = [[random.choice(rows, n // 2, replace=False) for rows in classes] for _ in range(draws)]
+    return rearrange(torch.tensor(np.array(drawn)), "draw label shot -> draw (label shot)")
 
 
 def shifted(
@@ -93,11 +94,11 @@ def shifted(
 def shifted_parts(dictionary: Dictionary, tasks: list[TaskRows], c: float = 1.0) -> pd.DataFrame:
     """What `shifted` sums up."""
 
-    def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
+    def predict(task: TaskRows, train: CodeValues, test: CodeValues) -> Predictions:
         own, other = wide_logistic.kernels(train, test)
         yield "auc_shifted", wide_logistic.fit(own, task.train_labels, c).logits(other)
 
-    return _scored(dictionary, tasks, True, predict)
+    return _scored(dictionary, tasks, predict, is_shifted=True)
 
 
 def sparse_probing(
@@ -116,7 +117,7 @@ def sparse_probing_parts(
 ) -> pd.DataFrame:
     """What `sparse_probing` sums up."""
 
-    def predict(task: TaskRows, train: Codes, test: Codes) -> Predictions:
+    def predict(task: TaskRows, train: CodeValues, test: CodeValues) -> Predictions:
         strength = correlations(task.train_labels.float(), train).abs()
         for k in np.atleast_1d(ks).tolist():
             chosen = strength.topk(min(check_count("ks", k), len(strength))).indices
@@ -127,7 +128,7 @@ def sparse_probing_parts(
             )
             yield f"auc_{k}_code", wide_logistic.fit(own, task.train_labels, 1.0).logits(other)
 
-    return _scored(dictionary, tasks, False, predict)
+    return _scored(dictionary, tasks, predict, is_shifted=False)
 
 
 def _reported(parts: pd.DataFrame, detail: bool) -> pd.DataFrame:
@@ -135,20 +136,16 @@ def _reported(parts: pd.DataFrame, detail: bool) -> pd.DataFrame:
 
 
 def _scored(
-    dictionary: Dictionary,
-    tasks: list[TaskRows],
-    is_shifted: bool,
-    predict: Callable[[TaskRows, Codes, Codes], Predictions],
+    dictionary: Dictionary, tasks: list[TaskRows], predict: Predict, is_shifted: bool
 ) -> pd.DataFrame:
     """A row for each task; or, where tasks are too few for an interval, for each `part` of its test rows."""
     found: dict[str, dict[TaskRows, np.ndarray]] = {}
     names: dict[TaskRows, str] = {}
     for task in checked(tasks, TaskRows, "capture_tasks"):
         if task.shifted == is_shifted:
-            names[task] = _unused(task.name, names.values())
-            for metric, logits in predict(
-                task, codes_of(dictionary, task.train), codes_of(dictionary, task.test)
-            ):
+            names[task] = f"{task.name} {len(names)}" if task.name in names.values() else task.name
+            train, test = codes_of(dictionary, task.train), codes_of(dictionary, task.test)
+            for metric, logits in predict(task, train, test):
                 draws = [auc_by_row(row, task.test_labels.numpy()) for row in np.atleast_2d(logits.numpy())]
                 found.setdefault(metric, {})[task] = np.array(draws)
     if not found:
@@ -163,14 +160,10 @@ def _scored(
     return pd.concat(tables, ignore_index=True).drop(columns="value")
 
 
-def _unused(name: str, taken: Collection[str]) -> str:
-    return name if name not in taken else f"{name} {len(taken)}"
-
-
 def _within_task(
     metric: str, name: str, task: TaskRows, values: Float[np.ndarray, "draws n_test"]
 ) -> pd.DataFrame:
-    """Parts are groups of test rows. Several draws each get their own share of those, so that both vary."""
+    """Parts are clusters of test rows. Several draws each get their own share of those, so that both vary."""
     rows = np.arange(values.shape[1])
     part = rows if task.test_groups is None else pd.factorize(task.test_groups)[0]
     part = part % len(values) if len(values) > 1 else part
