@@ -37,7 +37,7 @@ def pair_auc(
     scale does not. On shuffled words it is 0.5, however many codes there are.
 
     Args:
-        dictionary: Any.
+        dictionary: The dictionary to score.
         concepts: From `capture_pairs`.
         splits: Random halvings to average over.
         seed: Fixes them.
@@ -95,7 +95,7 @@ def mpc(
     To judge a dictionary, use `pair_auc`.
 
     Args:
-        dictionary: Any.
+        dictionary: The dictionary to score.
         concepts: From `capture_pairs`.
         c: The probes' inverse penalty, as in scikit-learn, on rows in raw units.
         absolute: Let a code match with either sign.
