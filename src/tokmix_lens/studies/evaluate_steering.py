@@ -1,43 +1,44 @@
 """What steering achieves for what it costs, beside other ways to steer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 
-from tokmix_lens.capturing.capture import capture, reading_of_options
-from tokmix_lens.capturing.packing import ids_as_read
+from tokmix_lens.capturing.capture import capture_sites
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
+from tokmix_lens.core.reading import Reading
+from tokmix_lens.core.site import parse_site
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.mixture.baselines import (
-    DENSE_PROBE,
-    DIFFERENCE_IN_MEANS,
-    MIXTURE,
-    Labelled,
-    dense_probe,
-    difference_in_means,
-)
+from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.mixture import baselines
+from tokmix_lens.mixture.baselines import DENSE_PROBE, DIFFERENCE_IN_MEANS, MIXTURE, Labelled
 from tokmix_lens.mixture.probe import contrasts
 from tokmix_lens.models.attach import hooked_for_call, host_of
 from tokmix_lens.models.generation import generate
 from tokmix_lens.models.hook_registry import attached_hooks_aside
-from tokmix_lens.models.tokenising import Texts, as_list, decoded
+from tokmix_lens.models.tokenising import Texts, as_list
 from tokmix_lens.stats.intervals import grouped_ratio, share_interval
 from tokmix_lens.stats.same_text import exact_repeats
-from tokmix_lens.stats.splits import partition
 from tokmix_lens.steering.direction import Direction
 from tokmix_lens.steering.kl_meter import Meter, are_rendered, as_hooks, prefixed
 from tokmix_lens.steering.strength import Steerable, as_directions, steering_hooks, strength_for
+from tokmix_lens.studies.study_inputs import split_texts
 
 Judge = Callable[[list[str]], Any]
+_KLS = (0.05, 0.2, 0.8)
+_TOP_K = 40
 
 
 class _Setting(NamedTuple):
+    """One way to steer at one strength, with the judge's score for each continuation."""
+
     method: str
     sign: int
     budget: float
@@ -67,11 +68,21 @@ def evaluate_steering(
     judge_prompt: bool | None = None,
     seed: int = 0,
     progress: bool = True,
-    **options: Any,
+    hooks: Sequence[Hook] = (),
+    max_new_tokens: int = 20,
+    temperature: float = 0.7,
+    top_k: int | None = _TOP_K,
+    top_p: float = 1.0,
+    use_cache: bool = True,
+    chat: bool = False,
+    bos: bool = True,
+    max_length: int | None = None,
+    batch_tokens: int | None = None,
 ) -> pd.DataFrame:
     """Steer at several strengths, have the continuations judged, and set the effect against its cost in KL.
 
-    Every setting samples with the same draws, so effects are paired with the unsteered text.
+    Every setting samples with the same draws, so effects are paired with the unsteered text. The keywords
+    from `max_new_tokens` on are those of `generate`. At `temperature=0`, the default `top_k` is dropped.
 
     Args:
         model: A model from any host.
@@ -95,8 +106,7 @@ def evaluate_steering(
         judge_prompt: Show the judge each prompt with its continuation. The default, unless they are chats.
         seed: Fixes the draws and the random directions.
         progress: Show a bar.
-        **options: Passed to `generate`. The defaults here are `temperature=0.7` and `top_k=40`. Attached
-            hooks are set aside, and those in `hooks=` act in every setting, the unsteered one too.
+        hooks: Hooks that act in every setting, the unsteered one too. Attached ones don't.
 
     Returns:
         For each `method`, `sign` and strength (`budget`, `alpha`, measured `kl`): the mean `score`; its
@@ -106,9 +116,8 @@ def evaluate_steering(
     """
     if kls is not None and alphas is not None:
         raise ValueError("kls and alphas are two ways to set the strengths. Pass one of them.")
-    strengths = np.atleast_1d(
-        np.asarray((0.05, 0.2, 0.8) if kls is alphas else alphas if kls is None else kls, float)
-    )
+    kls = _KLS if kls is None else kls
+    strengths = np.array(kls if alphas is None else alphas, float, ndmin=1)
     signs = np.atleast_1d(signs).tolist()
     if not strengths.size or not (strengths > 0).all() or not signs or not set(signs) <= {1, -1}:
         raise ValueError(
@@ -118,45 +127,44 @@ def evaluate_steering(
     if not all(isinstance(prompt, str) for prompt in starts):
         raise TypeError("prompts must be strings. For a chat model, pass chat=True.")
     starts = [prompt for prompt in starts for _ in range(check_count("samples", samples))]
-    instructions, background = _instructions(instruction, signs), as_hooks(options.pop("hooks", ()))
+    instructions, background = _instructions(instruction, signs), as_hooks(hooks)
+    methods = _named(model, directions)
+    if not methods or (texts is None) != (labels is None):
+        raise ValueError("Wanted at least one direction, and texts= and labels= together or not at all.")
+    first, added = next(iter(methods.values())), {}
     with hooked_for_call(model, background):
-        methods = _methods(model, directions, texts, labels, label, groups, n_random, seed)
-    options = (
-        ({} if options.get("temperature") == 0 else {"temperature": 0.7, "top_k": 40})
-        | options
-        | {"seed": seed}
-    )
-    chat = options.get("chat") or are_rendered(host_of(model), starts)
+        if texts is not None:
+            added = _fitted(model, first, texts, labels, label=label, groups=groups, seed=seed)
+        added |= _random(model, first, n_random, seed)
+    if taken := [name for name in methods if name in (*added, "prompt", "unsteered")]:
+        raise ValueError(f"{listing(taken)} is the name of a baseline here. Give your direction another.")
+    methods |= added
+    top_k = None if temperature == 0 and top_k == _TOP_K else top_k
+    options: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    options |= {"chat": chat, "bos": bos, "max_length": max_length}
+    options |= {"max_new_tokens": max_new_tokens, "use_cache": use_cache, "batch_tokens": batch_tokens}
+    chat = chat or are_rendered(host_of(model), starts)
     shown = not chat if judge_prompt is None else judge_prompt
 
-    def judged(hooks: Any = (), before: str = "") -> np.ndarray:
-        endings = generate(
-            model, prefixed(host_of(model), starts, before), hooks=[*background, *hooks], **options
-        )
-        return _scores(
-            judge, [prompt * shown + ending for prompt, ending in zip(starts, endings, strict=True)]
-        )
+    def judged(steering: Sequence[Hook] = (), before: str = "") -> np.ndarray:
+        asked = prefixed(host_of(model), starts, before)
+        endings = generate(model, asked, hooks=[*background, *steering], **options)
+        whole = [prompt + ending for prompt, ending in zip(starts, endings, strict=True)]
+        return _scores(judge, whole if shown else endings)
 
     meter = Meter(model, neutral, chat=chat, bos=options.get("bos", True), hooks=background)
     settings = [_Setting("unsteered", 0, np.nan, 0.0, 0.0, judged())]
-    grid = [
-        (name, sign, size)
-        for name in methods
-        for sign in dict.fromkeys(signs)
-        for size in np.unique(strengths).tolist()
-    ]
+    grid = list(product(methods, dict.fromkeys(signs), np.unique(strengths).tolist()))
     for name, sign, size in progress_bar(grid, "steer", progress):
         if alphas is None:
             budget, (alpha, cost) = size, strength_for(meter, methods[name], size, sign)
         else:
             budget, alpha, cost = np.nan, sign * size, meter.kl(steering_hooks(methods[name], sign * size))
-        settings.append(
-            _Setting(name, sign, budget, alpha, cost, judged(steering_hooks(methods[name], alpha)))
-        )
+        scores = judged(steering_hooks(methods[name], alpha))
+        settings.append(_Setting(name, sign, budget, alpha, cost, scores))
     for sign, before in instructions.items():
-        settings.append(
-            _Setting("prompt", sign, np.nan, np.nan, meter.kl(prefix=before), judged(before=before))
-        )
+        cost = meter.kl(prefix=before)
+        settings.append(_Setting("prompt", sign, np.nan, np.nan, cost, judged(before=before)))
     return of_kind("steering", _table(settings, exact_repeats(starts), alphas is None))
 
 
@@ -171,63 +179,52 @@ def _instructions(given: str | Mapping[int, str] | None, signs: Sequence[int]) -
     return {sign: text if text[-1].isspace() else f"{text}\n" for sign, text in by_sign.items()}
 
 
-def _methods(
-    model: Any, given: Any, texts: Texts, labels: Any, label: Any, groups: Any, n_random: int, seed: int
-) -> dict[str, list[Direction]]:
+def _named(model: Any, given: Any) -> dict[str, list[Direction]]:
+    """The user's directions by name, checked against the model."""
     if not isinstance(given, Mapping):
         given = {"direction" if as_directions(given)[0].tokens is None else MIXTURE: given}
     methods = {name: as_directions(each) for name, each in given.items()}
-    if not methods or (texts is None) != (labels is None):
-        raise ValueError("Wanted at least one direction, and texts= and labels= together or not at all.")
-    for direction in (direction for each in methods.values() for direction in each):
+    for direction in chain(*methods.values()):
         direction.check(model)
-    first = next(iter(methods.values()))
-    added = {} if texts is None else _fitted(model, first, texts, labels, label, groups, seed)
-    generator = torch.Generator().manual_seed(seed + 0x5EED)
-    for i in range(n_random and check_count("n_random", n_random)):
-        noise = torch.randn(len(first[0].vector), generator=generator)
-        made = [Direction(noise, each.site, model=model) for each in first]
-        added["random" if n_random == 1 else f"random {i + 1}"] = made
-    if taken := [name for name in methods if name in (*added, "prompt", "unsteered")]:
-        raise ValueError(f"{listing(taken)} is the name of a baseline here. Give your direction another.")
-    return methods | added
+    return methods
+
+
+def _random(model: Any, like: list[Direction], count: int, seed: int) -> dict[str, list[Direction]]:
+    """Random directions, each at the sites of these."""
+    generator, drawn = torch.Generator().manual_seed(seed + 0x5EED), {}
+    for i in range(count and check_count("n_random", count)):
+        noise = torch.randn(len(like[0].vector), generator=generator)
+        name = "random" if count == 1 else f"random {i + 1}"
+        drawn[name] = [Direction(noise, each.site, model=model) for each in like]
+    return drawn
 
 
 def _fitted(
-    model: Any, like: list[Direction], texts: Texts, labels: Any, label: Any, groups: Any, seed: int
+    model: Any, like: list[Direction], texts: Texts, labels: Any, *, label: Any, groups: Any, seed: int
 ) -> dict[str, list[Direction]]:
     """Both baselines at each of these directions' sites, from texts that are read as theirs were."""
-    items = as_list(texts)
-    classes, codes = number_labels(labels, len(items))
-    names, wanted = list(map(str, classes.tolist())), like[0].name if label is None else str(label)
+    host, items = host_of(model), as_list(texts)
+    classes, class_ids = number_labels(labels, len(items))
+    names = list(map(str, classes.tolist()))
+    wanted = like[0].name if label is None else str(label)
     if wanted not in names:
         raise ValueError(
             f"The baselines need the class to steer toward. Pass label=, one of {listing(names)}."
         )
-    reading = like[0].origin.tokenisation if like[0].origin else {}
-    reading = {
-        name: reading[name] for name in ("pool", "chat", "bos", "max_length", "pack") if name in reading
-    }
-    reading = {} if reading.get("pool") == "tokens" else reading
-    acts, host = (
-        capture(model, items, [each.site for each in like], progress=False, **reading),
-        host_of(model),
-    )
-    parts = partition(
-        decoded(host, items),
-        classes,
-        codes,
-        groups,
-        seed,
-        ids_as_read(host, items, reading_of_options(host, reading)),
-    ).parts
-    tuning, y = parts == "validation", torch.tensor(codes)
+    # As it is saved, so that a direction gets the same baselines after loading.
+    reading = Reading.from_json(like[0].origin.tokenisation if like[0].origin else {})
+    reading = Reading() if reading.pool == "tokens" else reading
+    split = split_texts(host, items, classes[class_ids], reading, groups=groups, seed=seed)
+    sites = [parse_site(each.site, host.n_layers) for each in like]
+    acts = capture_sites(model, items, sites, reading)
+    tuning, y = split.parts == "validation", torch.tensor(class_ids)
     contrast = contrasts(len(names))[names.index(wanted)]
     fitted: dict[str, list[Direction]] = {DIFFERENCE_IN_MEANS: [], DENSE_PROBE: []}
-    for own in (acts[each.site] for each in like):
+    for own in (acts[site] for site in sites):
         x = own.origin.as_seen(own.tensor)
-        probe = dense_probe(Labelled(x[~tuning], y[~tuning]), Labelled(x[tuning], y[tuning]))
-        for made, linear in zip(fitted.values(), (difference_in_means(Labelled(x, y)), probe), strict=True):
+        means = baselines.difference_in_means(Labelled(x, y))
+        probe = baselines.dense_probe(Labelled(x[~tuning], y[~tuning]), Labelled(x[tuning], y[tuning]))
+        for made, linear in zip(fitted.values(), (means, probe), strict=True):
             made.append(Direction(own.origin.as_seen(contrast @ linear.vectors.double()), origin=own.origin))
     return fitted
 
@@ -246,26 +243,19 @@ def _scores(judge: Judge, texts: list[str]) -> np.ndarray:
     return scores
 
 
-def _table(settings: list[_Setting], units: np.ndarray, by_budget: bool) -> pd.DataFrame:
-    base, first, nothing, records = settings[0].scores, {}, (np.nan,) * 3, []  # type: ignore[var-annotated]
+def _table(settings: list[_Setting], clusters: np.ndarray, by_budget: bool) -> pd.DataFrame:
+    """A row for each setting. The first is the unsteered one. `clusters` numbers the distinct prompts."""
+    base, no_interval, records = settings[0].scores, (np.nan,) * 3, []
+    first_at_strength: dict[tuple[int, float], _Setting] = {}
     for setting in settings:
         moved, sign = setting.scores - base, setting.sign
-        wrong = share_interval(sign * np.bincount(units, moved) < -1e-12) if sign else nothing
-        rival = first.setdefault((sign, setting.budget if by_budget and sign else setting.alpha), setting)
-        lead = (
-            nothing
-            if rival is setting or setting.method == "prompt"
-            else grouped_ratio(sign * (rival.scores - setting.scores), 1, units)
-        )
-        records.append(
-            (*setting[:5], setting.scores.mean(), *grouped_ratio(moved, 1, units), *wrong, *lead, len(base))
-        )
+        effect = grouped_ratio(moved, 1, clusters)
+        wrong = share_interval(sign * np.bincount(clusters, moved) < -1e-12) if sign else no_interval
+        strength = setting.budget if by_budget and sign else setting.alpha
+        rival, lead = first_at_strength.setdefault((sign, strength), setting), no_interval
+        if rival is not setting and setting.method != "prompt":
+            lead = grouped_ratio(sign * (rival.scores - setting.scores), 1, clusters)
+        records.append((*setting[:5], setting.scores.mean(), *effect, *wrong, *lead, len(base)))
     columns = ["method", "sign", "budget", "alpha", "kl", "score", "effect", "low", "high"]
-    return pd.DataFrame(
-        records,
-        columns=[
-            *columns,
-            *(f"{n}{end}" for n in ("wrong_way", "lead") for end in ("", "_low", "_high")),
-            "n",
-        ],
-    )
+    columns += ["wrong_way", "wrong_way_low", "wrong_way_high", "lead", "lead_low", "lead_high", "n"]
+    return pd.DataFrame(records, columns=columns)
