@@ -9,6 +9,7 @@ from sklearn.preprocessing import normalize
 
 import tiny
 import tokmix_lens as tml
+from tokmix_lens.core import saving
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.stats.splits import partition
 from tokmix_lens.studies.sweep_methods import Fitter
@@ -90,6 +91,23 @@ def test_a_stopped_sweep_goes_on(plain, examples, tmp_path, monkeypatch):
     assert not any(job in jobs[:4] for job in jobs[4:])
     with pytest.raises(FileExistsError, match="other 'seed'"):
         run(to=tmp_path, seed=1)
+
+
+def test_a_folder_tells_keywords_by_their_value_and_not_by_whether_they_were_passed(tmp_path):
+    model, ids, labels, _ = planted()
+    few = {"sites": [1], "baselines": False, "controls": False, "max_length": 5, "to": tmp_path}
+    run = functools.partial(tml.sweep, model, ids, labels, 2, **few)
+    with pytest.warns(UserWarning, match="truncated"):
+        wanted = run()
+    assert wanted.attrs["kind"] == "sweep"
+    record = saving.read(tmp_path / "settings")
+    assert record.fields["reading"] == {"max_length": "5"}
+    record.fields["reading"] |= {"chat": "False", "pool": "'last'", "like": "None"}
+    saving.write(tmp_path / "settings", record)
+    with pytest.warns(UserWarning, match="truncated"):
+        pd.testing.assert_frame_equal(run(chat=False, pool="last", batch_tokens=64), wanted)
+    with pytest.raises(FileExistsError, match="other 'reading'"):
+        run(pool="mean")
 
 
 @pytest.mark.parametrize(
