@@ -22,7 +22,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def ours(rows, width, onednn=True, **changes):
     from tokmix_lens.activations.training_data import feed_of
-    from tokmix_lens.conca.run import Run
+    from tokmix_lens.conca.training_state import Run
 
     torch.backends.mkldnn.enabled = onednn
     run = Run(tml.ConCAConfig(width=width, batch_size=len(rows), **changes), feed_of(rows), DEVICE)
@@ -30,10 +30,11 @@ def ours(rows, width, onednn=True, **changes):
 
 
 def plain_autograd(rows, width):
-    from tokmix_lens.conca.weights import initial_weights
+    from tokmix_lens.conca.surrogate_objective import Surrogate
 
     config = tml.ConCAConfig(objective="surrogate", norm="layer", width=width, penalty_rows=None)
-    weights = [weight.to(DEVICE).requires_grad_() for weight in initial_weights(config, rows.shape[1])]
+    initial = Surrogate(config, rows.shape[1]).initial_weights(rows)
+    weights = [weight.to(DEVICE).requires_grad_() for weight in initial]
     optimiser = torch.optim.Adam(weights, 1e-4, fused=True)
 
     def step():

@@ -95,7 +95,7 @@ def test_help_imports_neither_torch_nor_pandas(tmp_path):
 
 def test_a_training_that_was_stopped_says_so_in_its_json_and_its_status(capsys, tmp_path, monkeypatch):
     conca = tiny.conca()
-    monkeypatch.setattr(tml.ConCA, "finished", False)
+    conca.finished = False
     monkeypatch.setattr(tml, "load", lambda _: tiny.token_rows())
     monkeypatch.setattr(tml, "train_conca", lambda *_, **__: conca)
     status, out, error = run(capsys, "train", "store", "--out", tmp_path, "--json")

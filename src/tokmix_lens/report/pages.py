@@ -59,8 +59,8 @@ def _parts(thing: Any, heading: str) -> tuple[list[View | Figure], pd.DataFrame 
         by_site = [plots.accuracy_by_layer(thing.sites_)] if len(getattr(thing, "sites_", ())) > 1 else []
         return [thing.summary(), plots.tokens(thing.tokens_), *by_site], thing.tokens_
     if isinstance(thing, Summarised):
-        history = getattr(thing, "history", None)
-        curves = [] if history is None or history.empty else [plots.training(history)]
+        history = getattr(thing, "history", pd.DataFrame())
+        curves = [] if history.empty else [plots.training(history)]
         return [thing.summary(), *curves], None
     if not isinstance(thing, pd.DataFrame):
         raise TypeError(
