@@ -26,9 +26,9 @@ from .models.attach import clear_hooks as clear_hooks
 from .models.attach import hooked as hooked
 from .models.generation import generate as generate
 from .models.generation import logits as logits
+from .models.generation import tokenize as tokenize
 from .models.lm_head import unembedding as unembedding
 from .models.pretrained import load_model as load_model
-from .models.tokens import tokenize as tokenize
 from .papers.brain.alignment import brain_alignment as brain_alignment
 from .papers.brain.fmri_files import Brain as Brain
 from .papers.brain.fmri_files import read_brain as read_brain

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 import torch
@@ -29,18 +29,41 @@ from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.torchrun import Ranks, default_device
 from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.hooks.hook import Hook
-from tokmix_lens.models.attach import hooked_for_call, host_of
-from tokmix_lens.models.hook_registry import attached, attached_hooks_aside
+from tokmix_lens.models.attach import active_hooks, hooked_for_call, host_of
+from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.origins import check_belongs, site_origins
 from tokmix_lens.models.tokenising import Texts
 
 
+class _Keywords(TypedDict, total=False):
+    """Those of `capture`, for editors, which show only its overloads."""
+
+    pool: str
+    to: str | os.PathLike[str] | None
+    like: Any
+    chat: bool
+    bos: bool | None
+    max_length: int | None
+    include_first: bool
+    pack: str | None
+    max_tokens: int | None
+    text: str | None
+    encoding: str
+    hooks: Sequence[Hook]
+    overwrite: bool
+    shard_tokens: int | None
+    batch_tokens: int | None
+    progress: bool
+
+
 @overload
-def capture(model: Any, texts: Texts, site: Site | None = None, **options: Any) -> Activations: ...
+def capture(model: Any, texts: Texts, site: Site | None = None, **kw: Unpack[_Keywords]) -> Activations: ...
 @overload
-def capture(model: Any, texts: Texts, site: list[Any] | range, **options: Any) -> dict[Site, Activations]: ...
-def capture(  # type: ignore[misc]
+def capture(
+    model: Any, texts: Texts, site: list[Any] | range, **kw: Unpack[_Keywords]
+) -> dict[Site, Activations]: ...
+def capture(
     model: Any,
     texts: Texts,
     site: Site | Iterable[Site] | None = None,
@@ -190,9 +213,8 @@ def stream(
         rows = torch.zeros(0, host.d_model)
         if mine.any():
             with attached_hooks_aside(), hooked_for_call(model, hooks):
-                rows = collect(host_of(model), group[team.rank :: team.size], [at], "tokens", batch_tokens)[
-                    at
-                ]
+                own = group[team.rank :: team.size]
+                rows = collect(host_of(model), own, [at], "tokens", batch_tokens)[at]
         if team.size > 1:
             shared = torch.zeros(len(owned), host.d_model, device=default_device())
             shared[owned] = rows.to(shared.device)
@@ -257,7 +279,7 @@ def _check_like(like: Any) -> None:
 
 
 def _origins(windows: Windows, sites: list[Site]) -> dict[Site, Origin]:
-    data = {"hooks": [repr(hook) for hook in attached(windows.host)]}
+    data = {"hooks": [repr(hook) for hook in active_hooks(windows.host.model)]}
     return {
         site: replace(origin, reading=windows.as_read, data=data)
         for site, origin in site_origins(windows.host, sites).items()
@@ -270,13 +292,8 @@ def _in_memory(
     every, pool = list(windows), windows.reading.pool
     kept = collect(windows.host, every, list(origins), pool, batch_tokens, "capture" if progress else None)
     index, data = index_of(every, pool), {"n_texts": windows.n_texts, "sha256": key_of(every)}
-    return {
-        site: Activations(
-            kept[site],
-            replace(origin, reading=windows.as_read, data=data | origin.data),
-            pool,
-            index,
-            windows.n_truncated,
-        )
-        for site, origin in origins.items()
-    }
+    found = {}
+    for site, origin in origins.items():
+        origin = replace(origin, reading=windows.as_read, data=data | origin.data)
+        found[site] = Activations(kept[site], origin, pool, index, windows.n_truncated)
+    return found

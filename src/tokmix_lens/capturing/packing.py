@@ -55,11 +55,8 @@ def open_corpus(host: Host, texts: Texts, text: str | None, encoding: str, wants
         return texts
     if isinstance(texts, str) and wants_file:
         texts = Path(texts)
-    if (
-        isinstance(texts, str)
-        and texts.lower().endswith(JSON_SUFFIXES + TEXT_SUFFIXES)
-        and os.path.isfile(texts)
-    ):
+    suffixes = JSON_SUFFIXES + TEXT_SUFFIXES
+    if isinstance(texts, str) and texts.lower().endswith(suffixes) and os.path.isfile(texts):
         raise ValueError(f"{texts!r} could be a text or a file. Pass Path({texts!r}) or [{texts!r}].")
     if isinstance(texts, Mapping) and hasattr(texts, "column_names"):
         raise TypeError(f"This data set has the splits {listing(texts)}. Pass one of them.")
@@ -187,9 +184,8 @@ class Windows:
                     rest, end = whole.part(end, end + self.limit), end + self.limit
                     continue
                 # The first position is outsized, so it goes to BOS or to a token that already has its row.
-                lead = Window(
-                    *map(np.array, ([bos if has_bos else whole.ids[end - 1]], [whole.text[end]], [-1]))
-                )
+                first = bos if has_bos else whole.ids[end - 1]
+                lead = Window(np.array([first]), np.array([whole.text[end]]), np.array([-1]))
                 rest, end = _chained(lead, whole.part(end, end + self.limit - 1)), end + self.limit - 1
             if self.reading.pack == "split":
                 yield rest

@@ -32,7 +32,6 @@ def collect(
     kept = {site: torch.empty(n, host.d_model, dtype=torch.float32, device="cpu") for site in sites}
 
     def run(tokens: Tokens, prompt: Prompt) -> None:
-        assert prompt.rows is not None
         counted = tokens.mask.bool()
         positions = np.concatenate([windows[i].position for i in prompt.rows.tolist()])
         counted[tokens.mask.bool()] = torch.from_numpy(positions >= 0)
@@ -47,9 +46,7 @@ def collect(
 
     with torch.no_grad(), host.evaluating():
         fitting = Halving(run)
-        for batch in batches(
-            host, [window.ids for window in windows], "right", batch_tokens, progress=progress
-        ):
+        for batch in batches(host, [each.ids for each in windows], "right", batch_tokens, progress=progress):
             fitting(*batch)
     for site, tensor in kept.items():
         check_finite(tensor, f"The activations at site {site!r}")

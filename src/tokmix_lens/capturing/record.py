@@ -101,9 +101,8 @@ class Recording:
             rows = rows.drop_duplicates("text", keep="last")
         tensor = torch.cat(tape.values)[rows.index.to_list()]
         if self._pool == "mean":
-            tensor = torch.stack(
-                [part.mean(dim=0) for part in tensor.split(rows.groupby("text").size().to_list())]
-            )
+            texts = tensor.split(rows.groupby("text").size().to_list())
+            tensor = torch.stack([text.mean(dim=0) for text in texts])
             rows = rows[["text"]].drop_duplicates()
         check_finite(tensor, f"The activations at site {site!r}")
         origin = replace(tape.origin, reading=Reading.from_json({"pool": self._pool}))
@@ -136,6 +135,5 @@ def record(
     with ExitStack() as stack:
         for at, tape in tapes.items():
             stack.enter_context(hook_registry.reading(host, at, partial(read, tape)))
-        yield Recording(
-            tapes, names if is_many(site) else None, pool, 0 if include_first or pool == "last" else 1
-        )
+        first_kept = 0 if include_first or pool == "last" else 1
+        yield Recording(tapes, names if is_many(site) else None, pool, first_kept)

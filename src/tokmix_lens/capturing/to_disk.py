@@ -39,9 +39,8 @@ def capture_to(
     team = torchrun.join()
     if shard_tokens is None:
         fitting = _SHARD_BYTES // (4 * windows.host.d_model * len(folders))
-        shard_tokens = (
-            min(_SHARD_TOKENS, max(1, fitting)) if windows.reading.pool == "tokens" else _SHARD_TOKENS
-        )
+        every_token = windows.reading.pool == "tokens"
+        shard_tokens = min(_SHARD_TOKENS, max(1, fitting)) if every_token else _SHARD_TOKENS
     check_count("shard_tokens", shard_tokens)
     settings = {"max_tokens": windows.reading.max_tokens, "shard_tokens": shard_tokens}
     expected = windows.estimate_rows()

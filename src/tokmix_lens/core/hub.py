@@ -27,18 +27,16 @@ def located(path: str | os.PathLike[str], revision: str | None) -> Path:
     repo, inner = match[1], match[2].lstrip("/")
     names = (MANIFEST, "tensors-*.safetensors", "shard-*.safetensors")
     is_file = inner.lower().endswith(".gguf")
-    patterns = (
-        [glob.escape(inner)] if is_file else [f"{glob.escape(inner)}/{name}".lstrip("/") for name in names]
-    )
+    escaped = glob.escape(inner)
+    patterns = [escaped] if is_file else [f"{escaped}/{name}".lstrip("/") for name in names]
     try:
-        local = (
-            Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)) / inner
-        )
+        snapshot = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns)
     except Exception as error:  # It raises its own and its HTTP client's errors.
         raise FileNotFoundError(
             f"There is nothing at {path} here, and the Hugging Face Hub did not give {repo!r} "
             f"({type(error).__name__}). Check the name and, for a private repository, that you are logged in."
         ) from error
+    local = Path(snapshot) / inner
     if not (local if is_file else local / MANIFEST).exists():
         raise FileNotFoundError(
             f"The Hub's {repo!r} has no {inner if is_file else Path(inner) / MANIFEST}. Name the folder that "

@@ -104,18 +104,14 @@ class Origin:
     def check_model(self, other: "Origin", what: str, remedy: str) -> None:
         """Refuse `other` unless it is the same model, in any dtype, host and weight processing."""
         half = bool({self.dtype, other.dtype} - {"float32", "float64"})
-        measured = self.stream_fingerprint and other.stream_fingerprint
+        one_site = self.site == other.site and self.stream_fingerprint and other.stream_fingerprint
         if (self.n_layers, self.d_model) != (other.n_layers, other.d_model):
-            cause = (
-                f"{self.n_layers} blocks of width {self.d_model} against "
-                f"{other.n_layers} of width {other.d_model}"
-            )
+            cause = "{0.n_layers} blocks of width {0.d_model} against {1.n_layers} of width {1.d_model}"
+            cause = cause.format(self, other)
         elif not _near(self.head_fingerprint, other.head_fingerprint, _HEAD_TOLERANCE[half]):
             cause = "their LM heads have different weights"
-        elif (
-            measured
-            and self.site == other.site
-            and not _near(self.stream_fingerprint, other.stream_fingerprint, _STREAM_TOLERANCE[half])
+        elif one_site and not _near(
+            self.stream_fingerprint, other.stream_fingerprint, _STREAM_TOLERANCE[half]
         ):
             cause = f"they compute different activations at site {self.site!r}"
         elif part := self._changed_weights(other):
@@ -128,9 +124,8 @@ class Origin:
 
     def _changed_weights(self, other: "Origin") -> str | None:
         """The part of the blocks that differs by more than rounding, if any does."""
-        one, overall = _WEIGHT_TOLERANCE[
-            "raw" if self.processing == other.processing == "raw" else "processed"
-        ]
+        both_raw = self.processing == other.processing == "raw"
+        one, overall = _WEIGHT_TOLERANCE["raw" if both_raw else "processed"]
         gaps = self.weight_gaps(other)
         return next((part for part, each in gaps.items() if max(each) > one or fmean(each) > overall), None)
 
@@ -178,6 +173,11 @@ class Origin:
             blind = inverse / inverse.norm()
             vectors = vectors - torch.outer(vectors @ blind, blind)
         return vectors
+
+    def has_counterpart(self, vector: Float[Tensor, "d_model"]) -> bool:
+        """Whether a push along this vector at `"final"` can be made under the other weight processing too."""
+        normalised = vector.detach().float().cpu() / torch.tensor(self.gain)
+        return self.norm != "layer" or not normalised.mean().abs() > 1e-4 * normalised.std()
 
     def _inverse_gain(self, like: Tensor) -> Float[Tensor, "d_model"]:
         gain = like.new_tensor(self.gain)

@@ -15,6 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from tokmix_lens.core import limits, locks
+from tokmix_lens.core.checks import check_flags
 from tokmix_lens.core.messages import argument
 
 FORMAT_VERSION = 1
@@ -53,7 +54,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> Path:
         check_target(folder, saved.kind)  # Another save may have come first.
         write_file(folder / _tensor_file(digest), blob)
         write_file(folder / MANIFEST, json.dumps(manifest, indent=1).encode())
-        _sweep(folder, keep=_tensor_file(digest))
+        _remove_our_files(folder, keep=_tensor_file(digest))
     return folder
 
 
@@ -61,7 +62,7 @@ def delete(folder: Path) -> None:
     """Remove a save. The folder goes too, unless it holds other files."""
     with locks.for_save(folder):
         (folder / MANIFEST).unlink(missing_ok=True)
-        _sweep(folder)
+        _remove_our_files(folder)
     with suppress(OSError):
         folder.rmdir()
 
@@ -92,12 +93,8 @@ def _damaged(folder: Path, cause: str) -> ValueError:
 
 def _read_from(manifest_file: BinaryIO, folder: Path, kinds: tuple[str, ...]) -> Saved:
     damaged, size = partial(_damaged, folder), os.fstat(manifest_file.fileno()).st_size
-    limits.check_limit(
-        size,
-        limits.MANIFEST_BYTES,
-        f"The size in bytes of {folder / MANIFEST}",
-        "It is not one that we wrote.",
-    )
+    what = f"The size in bytes of {folder / MANIFEST}"
+    limits.check_limit(size, limits.MANIFEST_BYTES, what, "It is not one that we wrote.")
     try:
         manifest = json.loads(manifest_file.read())
         newer = manifest["format_version"] > FORMAT_VERSION
@@ -125,17 +122,15 @@ def _read_from(manifest_file: BinaryIO, folder: Path, kinds: tuple[str, ...]) ->
         raise damaged("its tensor file is not in the safetensors format") from error
 
 
-def _sweep(folder: Path, keep: str = "") -> None:
+def _remove_our_files(folder: Path, keep: str = "", names: re.Pattern[str] = _OURS) -> None:
     for entry in folder.iterdir():
-        if _OURS.fullmatch(entry.name) and entry.name != keep:
+        if names.fullmatch(entry.name) and entry.name != keep:
             entry.unlink()
 
 
 def sweep_drafts(folder: Path) -> None:
     """Remove the half-written files that a killed process left."""
-    for entry in folder.iterdir():
-        if _DRAFT.fullmatch(entry.name):
-            entry.unlink()
+    _remove_our_files(folder, names=_DRAFT)
 
 
 def manifest_of(folder: Path) -> dict[str, Any]:
@@ -179,6 +174,7 @@ def _tensor_file(digest: str) -> str:
 
 def check_free(target: Path, overwrite: bool) -> None:
     """The one overwrite guard: refuse a file, or a folder with anything in it, unless `overwrite` is set."""
+    check_flags(overwrite=overwrite)
     taken = locks.contents(target) if target.is_dir() else target.exists()
     if taken and not overwrite:
         state = "is not empty" if target.is_dir() else "exists"
@@ -206,9 +202,7 @@ def write_file(target: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        message = (
-            f"Can't write {target}: {error.strerror or error}. Nothing that was saved before has changed."
-        )
-        raise OSError(error.errno, message) from error
+        message = f"Can't write {target}: {error.strerror or error}."
+        raise OSError(error.errno, f"{message} Nothing that was saved before has changed.") from error
     finally:
         draft.unlink(missing_ok=True)

@@ -10,7 +10,6 @@ from typing import Any
 import pandas as pd
 
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import check_flags
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
 
@@ -27,12 +26,10 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: 
         raise ValueError(
             f"Wanted a DataFrame and a .csv or .json path, but got a {type(table).__name__} and {target}."
         )
-    check_flags(overwrite=overwrite)
     table = with_index(table)
     if target.suffix.lower() == ".csv":
-        content = (
-            table.astype(object).map(_inert).rename(columns=_inert).to_csv(index=False, lineterminator="\r\n")
-        )
+        inert = table.astype(object).map(_inert).rename(columns=_inert)
+        content = inert.to_csv(index=False, lineterminator="\r\n")
     else:
         content = as_json(table)
     saving.write_guarded(target, content.encode(), overwrite)
@@ -41,9 +38,8 @@ def save_table(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: 
 
 def with_index(table: pd.DataFrame) -> pd.DataFrame:
     """With its index as columns, unless that only numbers the rows."""
-    return table.reset_index(
-        drop=table.index.name is None and table.index.dtype.kind in "iu", allow_duplicates=True
-    )
+    numbered = table.index.name is None and table.index.dtype.kind in "iu"
+    return table.reset_index(drop=numbered, allow_duplicates=True)
 
 
 def save_tables(folder: Path, tables: dict[str, pd.DataFrame]) -> None:
@@ -69,18 +65,13 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if value is None or value is pd.NA or (isinstance(value, float) and not math.isfinite(value)):
         return None
-    return (
-        value
-        if isinstance(value, str | int | float)
-        else value.hex()
-        if isinstance(value, bytes)
-        else str(value)
-    )
+    if isinstance(value, bytes):
+        return value.hex()
+    return value if isinstance(value, str | int | float) else str(value)
 
 
 def _inert(cell: Any) -> Any:
     cell = cell.hex() if isinstance(cell, bytes) else cell
-    risky = isinstance(cell, str) and (
-        cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@"))
-    )
-    return f"'{cell}" if risky and not _NUMBER.fullmatch(cell) else cell
+    if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
+        return cell
+    return f"'{cell}" if cell.startswith(("\t", "\r")) or cell.lstrip().startswith(tuple("=+-@")) else cell

@@ -94,7 +94,7 @@ def fidelity(
                 hooks = [[], *([replace(hook, positions=Positions(edited, False))] for hook in edits)]
                 states = [_head_inputs(model, host, tokens, each)[scored] for each in hooks]
                 found.append(_by_position(host, states, tokens.ids.roll(-1, dims=1)[scored]))
-                texts_here = torch.tensor([windows[i].text[0] for i in prompt.rows.tolist()])  # type: ignore[union-attr]
+                texts_here = torch.tensor([windows[i].text[0] for i in prompt.rows.tolist()])
                 owners.append(texts_here[:, None].expand_as(scored)[scored])
     if not found:
         raise ValueError(

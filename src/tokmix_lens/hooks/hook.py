@@ -69,11 +69,11 @@ class Hook:
         return self.edit.needs_grid or not self.positions.everywhere
 
     def repeats(self, other: "Hook") -> bool:
-        """Whether `other` is this verb at this site, from the same source or from an equal copy of it."""
+        # It is this verb at this site, from the same source or from an equal copy of it.
         return self._kind == other._kind and _are_equal(self.edit.source, other.edit.source)
 
     def replaces(self, other: "Hook") -> bool:
-        """Whether attaching this takes `other` off: it repeats it, or its source is a refit by its name."""
+        # Attaching this takes `other` off if it repeats it, or if its source is a refit by the same name.
         named = _name_of(self.edit.source) is not None
         return self._kind == other._kind and (named or _are_equal(self.edit.source, other.edit.source))
 
@@ -84,23 +84,10 @@ class Hook:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Hook":
         return self  # So that on a copy of a model, the same direction still replaces its earlier hook.
 
-    def bind(self, target: Origin) -> "BoundHook":
-        """Fit this hook to a model's site, or refuse with the cause."""
-        if not self.transfer:
-            self.edit.check_target(target)
-        if self.origin is not None and not self.transfer:
-            self.origin.check_place(target, "This hook", TRANSFER)
-            conversion = self.origin.conversion_from(target)
-            if conversion is not None:
-                self.edit.check_convertible(self.origin)
-            return BoundHook(self, target if self.origin.typical_norm is None else self.origin, conversion)
-        self._check_width(target.d_model)
-        return BoundHook(self, target)
-
     def __call__(self, output: Any, hook: Any = None) -> Any:
         """Return the edited block output: a tensor, or a tuple that starts with one."""
         self._check_bare()
-        if getattr(hook, "name", None) and not self.transfer and not _names(hook.name, self.site):
+        if getattr(hook, "name", None) and not self.transfer and not _is_name_of(hook.name, self.site):
             raise ValueError(f"This hook belongs at {self.name}, but was added at {hook.name}. {TRANSFER}")
         stream = stream_of(output)
         self._check_width(stream.shape[-1])
@@ -140,22 +127,33 @@ class BoundHook:
     origin: Origin | None
     conversion: Conversion | None = None
 
+    @classmethod
+    def of(cls, hook: Hook, target: Origin) -> "BoundHook":
+        """Fit a hook to a model's site, or refuse with the cause."""
+        if not hook.transfer:
+            hook.edit.check_target(target)
+        if hook.origin is None or hook.transfer:
+            hook._check_width(target.d_model)
+            return cls(hook, target)
+        hook.origin.check_place(target, "This hook", TRANSFER)
+        conversion = hook.origin.conversion_from(target)
+        if conversion is not None:
+            hook.edit.check_convertible(hook.origin)
+        return cls(hook, target if hook.origin.typical_norm is None else hook.origin, conversion)
+
     def __call__(self, stream: Stream, grid: Grid | None) -> Stream:
         edit = self.hook.edit
         wide = stream.to(torch.promote_types(stream.dtype, torch.float32))
         if self.conversion is None:
             change = edit.change(wide, grid, self.origin)
         else:
-            change = self.conversion.differences_back(
-                edit.change(self.conversion.rows(wide), grid, self.origin)
-            )
+            change = edit.change(self.conversion.rows(wide), grid, self.origin)
+            change = self.conversion.differences_back(change)
         edited = (wide + change).to(stream.dtype)
         edit.inspect(stream, edited, change)
-        return (
-            edited
-            if grid is None
-            else torch.where(self.hook.positions.select(grid)[..., None], edited, stream)
-        )
+        if grid is None:
+            return edited
+        return torch.where(self.hook.positions.select(grid)[..., None], edited, stream)
 
 
 def placed(
@@ -174,6 +172,15 @@ def placed(
     if site != home and not transfer:
         raise ValueError(f"This {what} came from site {home!r}, not site {site!r}. {TRANSFER}")
     return Hook(edit, site, positions, origin, transfer)
+
+
+def as_hooks(given: Any) -> list[Hook]:
+    """One hook, or a list of hooks and of such lists, as a flat list."""
+    if isinstance(given, list | tuple):
+        return [hook for each in given for hook in as_hooks(each)]
+    if not isinstance(given, Hook | None):
+        raise TypeError(f"Wanted a Hook, such as direction.steer(alpha=4), but got a {type(given).__name__}.")
+    return [] if given is None else [given]
 
 
 def stream_of(output: Any) -> Stream:
@@ -204,7 +211,7 @@ def _are_equal(a: Any, b: Any) -> bool:
     )
 
 
-def _names(name: str, site: Site) -> bool:
+def _is_name_of(name: str, site: Site) -> bool:
     try:
         return parse_site(name, None) == site
     except ValueError:

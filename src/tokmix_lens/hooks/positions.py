@@ -70,13 +70,9 @@ class Positions:
         return chosen & (grid.position == last if self.name == "last" else grid.position >= last)
 
     def __repr__(self) -> str:
-        return (
-            repr(self.name)
-            if self.name
-            else "mask"
-            if self.picks.dtype == torch.bool
-            else f"{self.picks.tolist()}"
-        )
+        if self.name:
+            return repr(self.name)
+        return "mask" if self.picks.dtype == torch.bool else str(self.picks.tolist())
 
 
 def by_row(table: Shaped[Tensor, "n ..."], grid: Grid, what: str) -> Shaped[Tensor, "batch ..."]:

@@ -14,7 +14,7 @@ class Prompt:
 
     width: int
     """Its columns, padding included."""
-    rows: Int[Tensor, "batch"] | None = None
+    rows: Int[Tensor, "batch"] = field(default_factory=lambda: torch.arange(0))
     """When we split the user's texts into batches: which of them these are."""
     lengths: Int[Tensor, "n"] | None = None
     """With `rows`: the length of every prompt in the call. One tensor is shared by all its batches."""
@@ -37,6 +37,7 @@ class Grid:
     offset: int
     prompt: Prompt
     doubt: str | None
+    """Why it is not known where the rows end, if it is not."""
 
     def require_ends(self) -> None:
         """Refuse to go on if it is not known where each row ends."""
@@ -73,15 +74,13 @@ class Pass:
             )
         width = self.prompt.width
         position = (seen.cumsum(dim=1) - 1)[:, self.offset :]
-        if self.prompt.rows is None or self.prompt.lengths is None:
+        if self.prompt.lengths is None:
             prompt_length = seen[:, :width].sum(dim=1, keepdim=True) + max(0, width - end)
             row, layout = torch.arange(batch, device=device), (batch, width)
             column = torch.arange(self.offset, end, device=device).expand(batch, -1)
         else:
-            row, layout = (
-                self.prompt.rows.to(device),
-                (len(self.prompt.lengths), int(self.prompt.lengths.max())),
-            )
+            row = self.prompt.rows.to(device)
+            layout = len(self.prompt.lengths), int(self.prompt.lengths.max())
             prompt_length = self.prompt.lengths[self.prompt.rows, None].to(device)
             column = layout[1] - prompt_length + position
         real = seen[:, self.offset :]

@@ -83,18 +83,18 @@ def decompose(
     if lasso is not None and not (isinstance(lasso, Real) and 0 < float(lasso) < math.inf):
         raise ValueError(f"lasso must be a positive number, but is {lasso!r}.")
     head, budget = as_head(head), check_count("k", 25 if k is None else k)
-    given, names, origin, home = _read(vectors, codes, head.shape[1])
+    given, names, origin, home = _vectors_of(vectors, codes, head.shape[1])
     if origin is None and model is not None and (at := site if home is None else home) is not None:
         at = parse_site(at, host_of(model).n_layers)
         origin = site_origins(host_of(model), [at])[at]
-    home, origin = _placed(head, origin, home, site)
+    home, origin = _site_and_origin(head, origin, home, site)
     if given.ndim > 2 or not given.numel():
         raise ValueError(
             f"vectors must have shape (d_model,) or (n, d_model), but have {tuple(given.shape)}."
         )
     raw = torch.atleast_2d(given).to(head.atoms.device)
     check_finite(raw, "The vectors")
-    targets, atoms = _in_reach(raw, head, origin), head.at_site(head.atoms, origin)
+    targets, atoms = _as_model_sees(raw, head, origin), head.at_site(head.atoms, origin)
     if (empty := targets.double().norm(dim=1) <= 1e-6 * raw.double().norm(dim=1)).any():
         raise ValueError(
             f"Vectors {listing(empty.nonzero()[:, 0].tolist())} are zero to the model. Leave them out."
@@ -103,7 +103,7 @@ def decompose(
     chance = None
     if lasso is None:
         noise = torch.randn(_CHANCE_DRAWS, head.shape[1], generator=torch.Generator().manual_seed(0x5EED))
-        noise = _in_reach(noise.to(targets), head, origin)
+        noise = _as_model_sees(noise.to(targets), head, origin)
         found = by_budget(torch.cat([targets, noise]), atoms, budget)
         controls = zip(found[len(targets) :], noise, strict=True)
         chance = sum(_explained(_rebuilt(fit, atoms), vector) for fit, vector in controls) / _CHANCE_DRAWS
@@ -138,7 +138,7 @@ def from_words(
     token; a token id picks any other. A dict gives each word's relative weight.
     """
     head = as_head(head)
-    site, origin = _placed(head, None, None, site)
+    site, origin = _site_and_origin(head, None, None, site)
     ids = {head.vocabulary.bytes_of(i): i for i in reversed(head.token_ids.tolist())}
     weights = _word_weights(words, ids, "words").sub(_word_weights(against, ids, "against"), fill_value=0)
     if not (weights := weights[weights != 0].sort_values(ascending=False, kind="stable")).size:
@@ -169,24 +169,21 @@ def _word_weights(words: Any, ids: dict[bytes, int], what: str) -> pd.Series:
     return weights / weights.sum()
 
 
-def _read(vectors: Any, codes: Codes | None, width: int) -> tuple[Tensor, Any, Origin | None, Site | None]:
+def _vectors_of(
+    vectors: Any, codes: Codes | None, width: int
+) -> tuple[Tensor, Any, Origin | None, Site | None]:
     """The vectors, their names if they have any, and where they are from."""
     if isinstance(vectors, Dictionary):
         chosen = range(vectors.n_codes) if codes is None else vectors.check_codes(codes)
         single = codes is not None and not isinstance(getattr(codes, "tolist", lambda: codes)(), Iterable)
-        rows = read_rows(
-            vectors.vectors[chosen[0] if single else list(chosen)], None, width, "The codes' vectors"
-        )
+        picked = vectors.vectors[chosen[0] if single else list(chosen)]
+        rows = read_rows(picked, None, width, "The codes' vectors")
         return rows, [f"code {code}" for code in chosen], vectors.origin, vectors.site
     if codes is not None:
         raise ValueError(f"codes= is for a Dictionary, but this is a {type(vectors).__name__}. Drop it.")
     if isinstance(vectors, Direction):
-        return (
-            read_rows(vectors.vector, None, width, "The vectors"),
-            [vectors.name],
-            vectors.origin,
-            vectors.site,
-        )
+        rows = read_rows(vectors.vector, None, width, "The vectors")
+        return rows, [vectors.name], vectors.origin, vectors.site
     if isinstance(vectors, list | tuple) and vectors and all(isinstance(v, Direction) for v in vectors):
         first = vectors[0]
         for other in vectors[1:]:
@@ -197,14 +194,13 @@ def _read(vectors: Any, codes: Codes | None, width: int) -> tuple[Tensor, Any, O
     return read_rows(vectors, None, width, "The vectors"), None, origin, origin.site if origin else None
 
 
-def _placed(
+def _site_and_origin(
     head: Unembedding, origin: Origin | None, home: Site | None, site: Site | None
 ) -> tuple[Site | None, Origin | None]:
     check_head(head, origin, "These vectors")
     known = origin or head.origin
-    home, site = (
-        None if s is None else parse_site(s, known.n_layers if known else None) for s in (home, site)
-    )
+    n_layers = known.n_layers if known else None
+    home, site = (None if each is None else parse_site(each, n_layers) for each in (home, site))
     if home is not None and site not in (None, home):
         raise ValueError(f"These vectors are from site {home!r}, not {site!r}. Drop site=.")
     home = site if home is None else home
@@ -216,7 +212,7 @@ def _placed(
     return home, known and replace(known, site=home, basis=head.basis)
 
 
-def _in_reach(vectors: Tensor, head: Unembedding, origin: Origin | None) -> Tensor:
+def _as_model_sees(vectors: Tensor, head: Unembedding, origin: Origin | None) -> Tensor:
     """Without the part that the model ignores, and that folded atoms therefore lack."""
     flat = origin.flat_direction() if origin and head.basis == "folded" else None
     return vectors if flat is None else vectors - torch.outer(vectors @ flat.to(vectors), flat.to(vectors))

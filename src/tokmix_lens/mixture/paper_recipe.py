@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -91,9 +92,9 @@ class _Active:
 
     def spread(self, values: Tensor) -> Tensor:
         """From the layout of `weights` to that of `beta`."""
-        return (
-            values if self._index is None else values.new_zeros(self._shape).scatter_(2, self._index, values)
-        )
+        if self._index is None:
+            return values
+        return values.new_zeros(self._shape).scatter_(2, self._index, values)
 
     def mix(self, weights: Tensor) -> Float[Tensor, "sites classes d_model"]:
         return _times(weights, self._atoms)
@@ -103,4 +104,7 @@ class _Active:
 
 
 def _times(a: Tensor, b: Tensor) -> Tensor:
-    return a @ b if b.ndim == 3 else product(a.flatten(end_dim=1), b).view(*a.shape[:2], -1)
+    if b.ndim == 3:
+        return a @ b
+    stacked = product(rearrange(a, "sites classes k -> (sites classes) k"), b)
+    return rearrange(stacked, "(sites classes) n -> sites classes n", sites=len(a))

@@ -22,6 +22,7 @@ from tokmix_lens.core.checks import check_choice, check_count, check_finite
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
 from tokmix_lens.core.views import Summarised, View, chips, fragment, place
 from tokmix_lens.data.labels import as_column, composed, number_labels
@@ -30,7 +31,8 @@ from tokmix_lens.mixture.solver import Mixture, solve
 from tokmix_lens.stats.same_text import joined
 from tokmix_lens.steering.direction import Direction
 
-Rows = Activations | Float[Tensor, "n d_model"] | np.ndarray
+Inputs = Activations | Float[Tensor, "n d_model"] | np.ndarray
+Rows = Inputs
 
 
 class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
@@ -89,14 +91,14 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
         self.epochs = epochs
         self.seed = seed
 
-    def fit(self, X: Rows, y: Any) -> Self:
+    def fit(self, X: Inputs, y: Any) -> Self:
         """Fit on one site's activations and a label, of any type, for each row."""
         self.check_parameters()
         head = as_head(self.head)
         origin = X.origin if isinstance(X, Activations) else None
         check_head(head, origin)
         rows = _matrix(X, None, head.shape[1]).to(head.atoms)
-        classes, codes = number_labels(y, len(rows))
+        classes, class_ids = number_labels(y, len(rows))
         with torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
             seen = head.view(rows, origin)
             if (seen.amax(dim=0) - seen.amin(dim=0)).max() <= 1e-5 * rows[0].abs().max():
@@ -104,7 +106,7 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
                     "Every row has the same activations, so there is nothing to fit. Check that the texts "
                     "differ, and use a deeper site or pool='mean'."
                 )
-            targets = torch.tensor(codes, device=rows.device)
+            targets = torch.tensor(class_ids, device=rows.device)
             if self.solver == "paper":
                 [[mixture]] = solve_paper(
                     seen[None], targets, head.atoms, [int(self.k)], int(self.epochs), int(self.seed)
@@ -130,10 +132,8 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
             raise ValueError("epochs must be at least 2: the paper's recipe uses every token in the first.")
 
     def _keep(self, mixture: Mixture, head: Unembedding, rows: Tensor, seen: Tensor, y: Tensor) -> None:
-        vectors, self.mean_ = (
-            head.at_site(mixture.vectors, self.origin_),
-            rows.mean(dim=0).double().cpu().numpy(),
-        )
+        vectors = head.at_site(mixture.vectors, self.origin_)
+        self.mean_ = rows.mean(dim=0).double().cpu().numpy()
         bias = mixture.bias - vectors @ torch.from_numpy(self.mean_)
         binary = len(self.classes_) == 2
         self._vectors = vectors
@@ -159,22 +159,24 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
             importance=importance[order].numpy()[token, label],
         )
         table = table.sort_values("importance", ascending=False, kind="stable", ignore_index=True)
-        self.tokens_ = table[["token_id", "token", "label", "weight", "importance", "bytes"]]
+        self.tokens_ = of_kind(
+            "tokens", table[["token_id", "token", "label", "weight", "importance", "bytes"]]
+        )
         self._directions: dict[Any, Direction] = {}
-        for stale in ("report_", "sites_", "split_", "beats_chance_", "n_joined_", "_units"):
+        for stale in ("report_", "sites_", "split_", "beats_chance_", "n_joined_", "_clusters"):
             self.__dict__.pop(stale, None)  # find_mixture's figures describe its own fit.
 
-    def remember_clusters(self, X: Rows, units: np.ndarray) -> None:
-        """Keep which of these rows a split must hold together, since rows alone don't show near repeats."""
-        self._units = Marks(_matrix(X, self.origin_, self.n_features_in_), self.origin_), units
+    def remember_clusters(self, X: Inputs, clusters: np.ndarray) -> None:
+        # Which of these rows a split must hold together, since rows alone don't show near repeats.
+        self._clusters = Marks(self._rows_of(X), self.origin_), clusters
 
-    def units_of_rows(self, X: Rows) -> np.ndarray:
-        """A number for each row, shared by its repeats and by the rows that `find_mixture` kept with it."""
-        rows = _matrix(X, self.origin_, self.n_features_in_)
+    def units_of_rows(self, X: Inputs) -> np.ndarray:
+        # A number for each row, shared by its repeats and by the rows that `find_mixture` kept with it.
+        rows = self._rows_of(X)
         repeats = Marks(rows, self.origin_).numbers()
-        marks, units = getattr(self, "_units", (self._marks, np.arange(self.n_rows_)))
+        marks, clusters = getattr(self, "_clusters", (self._marks, np.arange(self.n_rows_)))
         found = marks.find(rows)
-        return joined(repeats, np.where(found >= 0, units[found], -1 - np.arange(len(rows))))
+        return joined(repeats, np.where(found >= 0, clusters[found], -1 - np.arange(len(rows))))
 
     def chance_notice(self) -> str:
         """What to say before anything else if `find_mixture` did not show that this probe beats chance."""
@@ -187,33 +189,30 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
             f"chance is {1 / len(self.classes_):.1%}."
         )
 
-    def was_fitted_on(self, X: Rows) -> np.ndarray:
+    def was_fitted_on(self, X: Inputs) -> np.ndarray:
         """For each row, whether it was among those of the fit."""
-        check_is_fitted(self)
-        return self._marks.hold(_matrix(X, self.origin_, self.n_features_in_))
+        return self._marks.hold(self._rows_of(X))
 
-    def decision_function(self, X: Rows) -> np.ndarray:
+    def decision_function(self, X: Inputs) -> np.ndarray:
         """Logits `[n, classes]`; with two classes, the second's log-odds `[n]`."""
-        check_is_fitted(self)
-        rows = _matrix(X, self.origin_, self.n_features_in_).cpu().double()
+        rows = self._rows_of(X).cpu().double()
         if isinstance(X, Activations) and self.origin_ is not None:
             _compare_captures(self.origin_.tokenisation, X.origin.tokenisation)
         scores = (rows @ torch.from_numpy(self.coef_).T).numpy() + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def predict_proba(self, X: Rows) -> np.ndarray:
+    def predict_proba(self, X: Inputs) -> np.ndarray:
         """Probabilities, a column for each of `classes_`."""
         scores = self.decision_function(X)
-        return softmax(
-            np.column_stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores, axis=1
-        )
+        logits = np.column_stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores
+        return softmax(logits, axis=1)
 
-    def predict(self, X: Rows) -> np.ndarray:
+    def predict(self, X: Inputs) -> np.ndarray:
         """The likeliest label of each row."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
-    def score(self, X: Rows, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Inputs, y: Any, sample_weight: Any = None) -> float:
         """Accuracy, for labels of any type."""
         best = self.predict_proba(X).argmax(axis=1)
         known = pd.Index(list(map(composed, self.classes_)), tupleize_cols=False)
@@ -258,14 +257,17 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
             for label in self.classes_
         ]
         report = self.report_.to_dict("records") if hasattr(self, "report_") else []
-        title = f"{self.n_tokens_:,} tokens" + (
-            f" in {place(self.origin_, self.site_)}" if self.origin_ else ""
-        )
+        where = f" in {place(self.origin_, self.site_)}" if self.origin_ else ""
+        title = f"{self.n_tokens_:,} tokens{where}"
         n_joined = getattr(self, "n_joined_", 0)
         return View(fragment("probe", title, classes, report, self.chance_notice(), n_joined))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:  # scikit-learn's would show only the parameters.
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+    def _rows_of(self, X: Inputs) -> Float[Tensor, "n d_model"]:
+        check_is_fitted(self)
+        return _matrix(X, self.origin_, self.n_features_in_)
 
     def _origin_at(self, site: Site | None) -> Origin | None:
         if site is None:
@@ -298,7 +300,7 @@ def _compare_captures(fitted: dict[str, Any], given: dict[str, Any]) -> None:
             )
 
 
-def _matrix(x: Rows, origin: Origin | None, width: int) -> Float[Tensor, "n d_model"]:
+def _matrix(x: Inputs, origin: Origin | None, width: int) -> Float[Tensor, "n d_model"]:
     rows = read_rows(x, origin, width, "These activations").detach()
     if rows.ndim != 2 or not len(rows):
         raise ValueError(

@@ -61,8 +61,10 @@ def readability(
     cosines, rows = ((atoms @ directions.T).T * weights).relu_().topk(count)
     scores, shares, leaders = torch.zeros_like(weights), torch.zeros_like(weights), []
     for own, some in zip(cosines, rows, strict=True):
-        units = normalize(product(atoms[some], whitening), dim=1)
-        support = ((units @ units.T).fill_diagonal_(0) * own).topk(min(_NEIGHBOURS, count)).values.mean(dim=1)
+        whitened = normalize(product(atoms[some], whitening), dim=1)
+        support = (
+            ((whitened @ whitened.T).fill_diagonal_(0) * own).topk(min(_NEIGHBOURS, count)).values.mean(dim=1)
+        )
         found = own * support
         scores[some] = scores[some].maximum(found)
         # Of two classes, one's token serves both. With more, each needs its own, however plain another's are.
@@ -79,9 +81,8 @@ def _prepare(head: Unembedding) -> _Prepared:
     identity = torch.eye(len(shared)).to(shared)
     lower = torch.linalg.cholesky(shared + 0.3 / len(shared) * identity)
     words = atoms.new_tensor([_wordness(head.vocabulary.bytes_of(i)) for i in head.token_ids.tolist()])
-    return _Prepared(
-        words / head.lengths, torch.linalg.solve_triangular(lower, identity, upper=False).T.contiguous()
-    )
+    whitening = torch.linalg.solve_triangular(lower, identity, upper=False).T.contiguous()
+    return _Prepared(words / head.lengths, whitening)
 
 
 def _wordness(raw: bytes) -> float:
@@ -89,8 +90,5 @@ def _wordness(raw: bytes) -> float:
     letters = text.removeprefix(" ")
     if letters.isalpha() and letters.lower() == letters.upper():  # Many scripts without case have no spaces.
         return 1.0
-    return (
-        1
-        - _FRAGMENT * (letters == text or not letters.isalpha() or len(letters) < 2)
-        - _CAPITALISED * (not text.islower())
-    )
+    is_fragment = letters == text or not letters.isalpha() or len(letters) < 2
+    return 1 - _FRAGMENT * is_fragment - _CAPITALISED * (not text.islower())

@@ -26,7 +26,7 @@ _SWAPS_IN_A_ROW = 20
 _MOVES_TRIED = 48
 _COLLINEAR = 1e-4  # The share of a token's variance that must be new.
 _NEGLIGIBLE = 1e-7  # A gain too small to count, in variance of the class indicators.
-Path = list[tuple[list[int], float]]
+Steps = list[tuple[list[int], float]]
 
 
 def select_tokens(
@@ -57,7 +57,7 @@ def select_tokens(
         pool.extend(promise.topk(count).indices)
 
     @functools.cache
-    def core(price: float) -> Path:
+    def core(price: float) -> Steps:
         """The tokens at each size, and what they explain."""
         pool.restart([], price)
         path = []
@@ -73,13 +73,9 @@ def select_tokens(
         return path
 
     def price_at(size: int) -> float:
-        prices = [
-            share * core(0.0)[size][1] / (target.shape[1] - 1) for share in _PRICES if costs is not None
-        ]
-        return next(
-            (price for price in prices if core(price)[size][1] >= _KEPT * (core(0.0)[size][1] - size * luck)),
-            0.0,
-        )
+        free = core(0.0)[size][1]
+        prices = [] if costs is None else [share * free / (target.shape[1] - 1) for share in _PRICES]
+        return next((price for price in prices if core(price)[size][1] >= _KEPT * (free - size * luck)), 0.0)
 
     found = {size: core(price_at(size))[size][0] for size in {min(k, CORE) for k in ks}}
     if max(ks) > CORE:
@@ -178,10 +174,8 @@ class _Pool:
         moves, least = moves[gain > 0], 10 * _NEGLIGIBLE
         if self.price and len(moves):
             now = (weights * self._correlation[self.chosen]).sum() - self.price * charged.sum()
-            gain, least = (
-                self._values(moves // len(self.chosen), moves % len(self.chosen), 0) - now,
-                self.price / 1000,
-            )
+            gain = self._values(moves // len(self.chosen), moves % len(self.chosen), 0) - now
+            least = self.price / 1000
         if not len(moves) or gain.max() < least:
             return False
         incoming, place = divmod(int(moves[gain.argmax()]), len(self.chosen))
@@ -194,7 +188,10 @@ class _Pool:
         return self._costs[members] + (weights.argmax(dim=-1) != self._own[members])
 
     def _values(self, incoming: Tensor, places: Tensor, growth: int) -> Tensor:
-        """What is explained, less all charges, with each candidate put in its place. Any weight may turn."""
+        """What is explained, less all charges, with each candidate put in its place.
+
+        Refitting may flip a weight's sign, which changes that token's charge.
+        """
         each, room = torch.arange(len(incoming), device=incoming.device), (0, growth)
         members = pad(incoming.new_tensor(self.chosen), room).repeat(len(incoming), 1)
         blocks = pad(self._gram[self.chosen], room * 2).repeat(len(incoming), 1, 1)

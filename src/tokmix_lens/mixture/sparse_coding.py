@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from scipy.optimize import nnls
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from tokmix_lens.core.kernels import product
 
@@ -43,9 +44,8 @@ def by_budget(vectors: Float[Tensor, "n d_model"], atoms: Atoms, k: int) -> list
     k = min(k, *atoms.shape)
     inverse = 1 / torch.linalg.vector_norm(atoms, dim=1)
     inverse, found = torch.where(inverse.isfinite(), inverse, 0), []
-    for part in vectors.split(
-        max(1, _ENTRIES_AT_ONCE // max(len(atoms), (k + _CANDIDATES) * atoms.shape[1]))
-    ):
+    entries_each = max(len(atoms), (k + _CANDIDATES) * atoms.shape[1])
+    for part in vectors.split(max(1, _ENTRIES_AT_ONCE // entries_each)):
         lengths = part.double().norm(dim=1, keepdim=True)
         target = (part / lengths).to(atoms)
         state = _matching_pursuit(target, atoms, inverse, k)
@@ -65,14 +65,14 @@ def _matching_pursuit(
     rows, filled = torch.zeros_like(basis[..., 0]).long(), torch.zeros_like(basis[..., 0]).bool()
     for step in range(k):
         along, rows[:, step] = _nearness(left, atoms, inverse).max(dim=1)
-        new, earlier = _unit(atoms, rows[:, step, None], inverse[rows[:, step, None]]), basis[:, :step]
+        new, earlier = _unit_atoms(atoms, rows[:, step, None], inverse[rows[:, step, None]]), basis[:, :step]
         for _ in range(2):  # Once leaves too much rounding among atoms that are alike.
             new = new - new @ earlier.mT @ earlier
         novelty = new.square().sum(dim=2)
         filled[:, step] = (along > _NEGLIGIBLE**0.5) & (novelty[:, 0] > _COLLINEAR)
         basis[:, step] = torch.where(filled[:, step, None], new[:, 0] * novelty.rsqrt(), 0)
         left -= basis[:, step] * (basis[:, step] * left).sum(dim=1, keepdim=True)
-    return _State(rows, *_pruned(_unit(atoms, rows, inverse[rows] * filled), filled, target, k))
+    return _State(rows, *_pruned(_unit_atoms(atoms, rows, inverse[rows] * filled), filled, target, k))
 
 
 def _nearness(
@@ -84,10 +84,10 @@ def _nearness(
 def _round(state: _State, target: Tensor, atoms: Atoms, inverse: Tensor, extra: int, k: int) -> _State:
     """Add up to `extra` atoms to each fit, and cut it back to `k` positive weights."""
     each, filled = torch.arange(len(target), device=target.device), state.weights > 0
-    held = _unit(atoms, state.rows, inverse[state.rows] * filled)
+    held = _unit_atoms(atoms, state.rows, inverse[state.rows] * filled)
     left = target - (state.weights.to(held)[:, None] @ held)[:, 0]
     along, ids = _nearness(left, atoms, inverse).topk(min(_CANDIDATES, len(atoms)), dim=1, sorted=False)
-    pool = _unit(atoms, ids, inverse[ids])
+    pool = _unit_atoms(atoms, ids, inverse[ids])
     # The candidates' coordinates in an orthonormal basis of the atoms that are held.
     lower = torch.linalg.cholesky(_gram(held, filled))
     factor = torch.linalg.solve_triangular(lower, (held @ pool.mT).double(), upper=False)
@@ -135,8 +135,8 @@ def _better(old: _State, new: _State) -> _State:
     )
 
 
-def _unit(atoms: Atoms, rows: Tensor, scales: Tensor) -> Float[Tensor, "batch slots d_model"]:
-    return atoms.index_select(0, rows.flatten()).view(*rows.shape, atoms.shape[1]).mul_(scales[..., None])
+def _unit_atoms(atoms: Atoms, rows: Tensor, scales: Tensor) -> Float[Tensor, "batch slots d_model"]:
+    return embedding(rows, atoms).mul_(scales[..., None])
 
 
 def _gram(held: Tensor, filled: Tensor) -> Float[Tensor, "batch slots slots"]:

@@ -6,16 +6,17 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from tokmix_lens.hooks.hook import Hook
-from tokmix_lens.models import hook_registry, threads
-from tokmix_lens.models.hosts import compile_and_peft, nnsight
+from tokmix_lens.hooks.hook import Hook, as_hooks
+from tokmix_lens.models.hook_registry import REGISTRY, Registry, scope_here
+from tokmix_lens.models.hosts import nnsight
 from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.models.hosts.compile_and_peft import class_names, unwrap
 from tokmix_lens.models.hosts.hooked_transformer import HookedTransformerHost
 from tokmix_lens.models.hosts.transformer_bridge import BridgeHost
 from tokmix_lens.models.hosts.transformers import TransformersHost
+from tokmix_lens.models.threads import REWIRING
 
 Model = TypeVar("Model")
-_HOST = "_tokmix_lens"
 
 
 def attach(
@@ -33,7 +34,7 @@ def attach(
         blocks: For a transformers architecture that we don't know, the path of its list of blocks.
         final_norm: With `blocks`, the path of the norm before its head.
     """
-    host_of(model, tokenizer, blocks, final_norm)
+    _registry_of(model, tokenizer, blocks, final_norm)
     return model
 
 
@@ -53,55 +54,52 @@ def hooked_for_call(model: Model, *hooks: Hook | Sequence[Hook]) -> AbstractCont
 
 @contextmanager
 def _block(model: Model, hooks: Sequence[Any], inherited: bool) -> Iterator[Model]:
-    host = host_of(model)
-    flat: list[Any] = [
-        hook
-        for item in hooks
-        if item is not None
-        for hook in (item if isinstance(item, list | tuple) else [item])
-    ]
-    bound = hook_registry.bind_all(host, flat)
-    with hook_registry.scope_here(inherited and bool(flat)) as scope, hook_registry.place(host, bound, scope):
+    registry, flat = _registry_of(model), as_hooks(hooks)
+    with scope_here(inherited and bool(flat)) as scope, registry.add(flat, scope):
         yield model
 
 
 def active_hooks(model: Any) -> list[Hook]:
     """Our hooks that act on a model now, in the order in which they were added."""
-    return hook_registry.attached(host_of(model))
+    return _registry_of(model).acting()
 
 
 def clear_hooks(model: Any) -> None:
     """Remove all of our hooks from a model, on any host, and leave everyone else's."""
-    hook_registry.clear(host_of(model))
+    _registry_of(model).clear()
 
 
-def host_of(
-    model: Any, tokenizer: Any = None, blocks: str | None = None, final_norm: str | None = None
-) -> Host:
+def host_of(model: Any) -> Host:
     """Attach a model if need be, and return its host."""
+    return _registry_of(model).host
+
+
+def _registry_of(
+    model: Any, tokenizer: Any = None, blocks: str | None = None, final_norm: str | None = None
+) -> Registry:
     wrapper_tokenizer = None
-    model = compile_and_peft.unwrap(model)
-    if "Envoy" in compile_and_peft.class_names(model):
+    model = unwrap(model)
+    if "Envoy" in class_names(model):
         model, wrapper_tokenizer = nnsight.unwrap(model, _has_hooks)
-        model = compile_and_peft.unwrap(model)
-    with threads.REWIRING:
-        host = model.__dict__.get(_HOST) if isinstance(model, nn.Module) else None
-        if host is None or blocks is not None or final_norm is not None:
-            fresh = _new_host(model, blocks, final_norm)
-            if host is not None:
-                fresh.given_tokenizer = host.given_tokenizer
-                hook_registry.clear(host)  # Hooks placed by the earlier names may be in the wrong modules.
-            host = model.__dict__[_HOST] = fresh
-            model.__dict__["add_hook"] = _AddHook(host)
+        model = unwrap(model)
+    with REWIRING:
+        registry = vars(model).get(REGISTRY) if isinstance(model, nn.Module) else None
+        if registry is None or blocks is not None or final_norm is not None:
+            host = _new_host(model, blocks, final_norm)
+            if registry is not None:
+                host.given_tokenizer = registry.host.given_tokenizer
+                registry.clear()  # Hooks placed by the earlier names may be in the wrong modules.
+            registry = vars(model)[REGISTRY] = Registry(host)
+            vars(model)["add_hook"] = _AddHook(registry)
     if tokenizer is not None:
-        host.given_tokenizer = tokenizer
-    elif host.given_tokenizer is None:
-        host.given_tokenizer = wrapper_tokenizer
-    return host
+        registry.host.given_tokenizer = tokenizer
+    elif registry.host.given_tokenizer is None:
+        registry.host.given_tokenizer = wrapper_tokenizer
+    return registry
 
 
 def _new_host(model: Any, blocks: str | None, final_norm: str | None) -> Host:
-    names = compile_and_peft.class_names(model)
+    names = class_names(model)
     for name, lens_host in (("TransformerBridge", BridgeHost), ("HookedTransformer", HookedTransformerHost)):
         if name in names:
             if blocks is not None or final_norm is not None:
@@ -116,18 +114,17 @@ def _new_host(model: Any, blocks: str | None, final_norm: str | None) -> Host:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    module = compile_and_peft.unwrap(module)
-    return _HOST in module.__dict__ and hook_registry.tidy(module.__dict__[_HOST])
+    registry = vars(unwrap(module)).get(REGISTRY)
+    return registry is not None and registry.tidy()
 
 
 class _AddHook:
     """`add_hook(hook)` adds a `Hook` or a list, and returns a handle. Other calls go to the host's own."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        host = self._host
         several = args and isinstance(args[0], list | tuple) and all(isinstance(h, Hook) for h in args[0])
         if several or (args and isinstance(args[0], Hook)):
             permanent = kwargs.pop("is_permanent", False)
@@ -135,12 +132,11 @@ class _AddHook:
                 raise TypeError(
                     "add_hook takes one Hook, and at most is_permanent=. Give options to its verb."
                 )
-            handles = hook_registry.place(
-                host, hook_registry.bind_all(host, args[0] if several else args), None, permanent
-            )
+            handles = self._registry.add(as_hooks(args), None, permanent)
             return handles if several else handles[0]
-        original = getattr(type(host.model), "add_hook", None)
+        model = self._registry.host.model
+        original = getattr(type(model), "add_hook", None)
         if original is None or (len(args) == 1 and not kwargs):
             given = ", ".join(type(value).__name__ for value in (*args, *kwargs.values()))
             raise TypeError(f"Wanted one Hook, as in add_hook(direction.steer(alpha=4)), but got ({given}).")
-        return original(host.model, *args, **kwargs)
+        return original(model, *args, **kwargs)

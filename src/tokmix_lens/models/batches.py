@@ -77,7 +77,6 @@ class Halving:
         self._run, self._most = run, float("inf")
 
     def __call__(self, tokens: Tokens, prompt: Prompt) -> None:
-        assert prompt.rows is not None
         n, width = tokens.ids.shape
         if n == 1 or n * width <= self._most:
             with suppress(torch.OutOfMemoryError):  # Leaving this block frees what the failed pass held.

@@ -48,11 +48,8 @@ def _has_parts(message: Mapping[str, Any]) -> bool:
 
 
 def _is_text(part: Any) -> bool:
-    return (
-        isinstance(part, Mapping)
-        and part.get("type", "text") in _TEXT_PARTS
-        and isinstance(part.get("text"), str)
-    )
+    is_text_part = isinstance(part, Mapping) and part.get("type", "text") in _TEXT_PARTS
+    return is_text_part and isinstance(part.get("text"), str)
 
 
 class ChatTemplate:
@@ -141,9 +138,8 @@ class ChatTemplate:
             for opening, *between in starts
             for closing in closings
         }
-        return {markers for markers in found_turns if sum(bool(m.strip()) for m in markers) >= 2} or {
-            markers for markers in found_turns if any(map(str.strip, markers))
-        }
+        n_visible = {markers: sum(bool(m.strip()) for m in markers) for markers in found_turns}
+        return {m for m, n in n_visible.items() if n >= 2} or {m for m, n in n_visible.items() if n}
 
     @cached_property
     def _opening_tokens(self) -> tuple[str, ...]:

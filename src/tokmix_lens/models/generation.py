@@ -1,4 +1,4 @@
-"""Logits and text from any host, with the same tokenisation and the same decoding."""
+"""From prompts to token ids, logits and generated text, alike on every host."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from tokmix_lens.core.reading import Reading
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.token_grid import Prompt
 from tokmix_lens.models.attach import hooked_for_call, host_of
-from tokmix_lens.models.batches import Tokens, batches, last_logits
+from tokmix_lens.models.batches import Tokens, batches, last_logits, pad
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.tokenising import (
     Texts,
@@ -24,6 +24,27 @@ from tokmix_lens.models.tokenising import (
     fitted_to,
     warn_truncated,
 )
+
+
+def tokenize(
+    model: Any,
+    texts: Texts,
+    *,
+    chat: bool = False,
+    bos: bool = True,
+    max_length: int | None = None,
+    continue_reply: bool = False,
+) -> Tokens:
+    """The `(ids, mask)` that `capture`, `logits` and `generate` use, padded on the left.
+
+    A `positions=` mask for those functions has this layout. A long text keeps its end. A chat that
+    ends with the assistant is closed, as `capture` reads it; `continue_reply=True` leaves that turn open, as
+    `logits` and `generate` do. The other options are those of `capture`.
+    """
+    host = host_of(model)
+    reading = Reading(chat=chat, bos=bos, max_length=max_length)
+    rows = encode(host, texts, reading, continue_reply=continue_reply).rows
+    return pad(rows, "left", host.pad_id or 0)
 
 
 def logits(
@@ -76,6 +97,8 @@ def generate(
 ) -> list[str]:
     """Continue each text until EOS or `max_new_tokens`, and return the continuations without the prompts.
 
+    `chat`, `bos`, `max_length` and `batch_tokens` are as in `capture`.
+
     Args:
         model: A model from any host.
         texts: As in `capture`. If a chat ends with the assistant, that reply is continued. A long text keeps
@@ -88,10 +111,6 @@ def generate(
         seed: Fixes the draws of each row and step, whatever the batching and the hooks.
         copies: Run the whole list this many times, with the same draws, for hooks that differ by row.
         use_cache: Use the KV cache. The result is the same without it.
-        chat: As in `capture`.
-        bos: As in `capture`.
-        max_length: As in `capture`.
-        batch_tokens: As in `capture`.
     """
     steps = check_count("max_new_tokens", max_new_tokens)
     check_flags(use_cache=use_cache)
@@ -108,7 +127,6 @@ def generate(
     results = [""] * len(rows)
     with hooked_for_call(model, hooks), torch.no_grad(), host.evaluating():
         for tokens, prompt in batches(host, rows, "left", batch_tokens, extra=steps):
-            assert prompt.rows is not None
             new = _continue(host, tokens, prompt, sampler, draws[prompt.rows], use_cache)
             for row, ids in zip(prompt.rows.tolist(), new, strict=True):
                 results[row] = _decode(host.tokenizer, rows[row], ids)

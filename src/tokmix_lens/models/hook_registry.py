@@ -1,18 +1,21 @@
 """Put hooks on a model and take them off, leaving everyone else's alone."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hook import BoundHook, Hook, Stream
 from tokmix_lens.models import threads
-from tokmix_lens.models.hosts.base import Host
+from tokmix_lens.models.hosts.base import Host, Tap, TorchHook
 from tokmix_lens.models.hosts.gradient_checkpointing import check_not_checkpointed, is_recomputing
 from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.removable import Removable
+
+REGISTRY = "_tokmix_lens"
+"""The attribute under which a model holds its registry, and through that its host."""
 
 
 class _Running(threads.PerThread):
@@ -56,7 +59,7 @@ def scope_here(inherited: bool) -> Iterator[Scope]:
 
 
 @dataclass(eq=False)
-class Handle:
+class Handle(Removable):
     """Undoes one `add_hook`, by `remove()` or as a context manager."""
 
     _slot: "_Slot"
@@ -70,13 +73,7 @@ class Handle:
         """Take the hook off. Does nothing if it is already gone or has been replaced."""
         with threads.REWIRING:
             self._slot.drop(self)
-            tidy(self._slot.host)
-
-    def __enter__(self) -> "Handle":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self.remove()
+            self._slot.registry.tidy()
 
     def __repr__(self) -> str:
         return f"Handle({self._bound.hook!r})"
@@ -88,36 +85,37 @@ class Handle:
         return self._scope.covers_this_thread() and (now is None or self._scope.measurement is now)
 
 
-class Handles(list[Handle]):
+class Handles(Removable, list[Handle]):
     """Undoes an `add_hook` of several hooks, as a `Handle` does one."""
 
     def remove(self) -> None:  # type: ignore[override]
         for handle in self:
             handle.remove()
 
-    def __enter__(self) -> "Handles":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self.remove()
-
 
 class _Slot:
     """One place in a site's order of hooks. A hook shares it with those that stand in for it."""
 
-    def __init__(self, host: Host, site: Site) -> None:
-        self.host, self.site = host, site
+    def __init__(self, registry: "Registry", site: Site) -> None:
+        self.registry, self.host, self.site = registry, registry.host, site
         self.handles: tuple[Handle, ...] = ()
-        self.tap = host.tap_all_threads(site, self)
-        self.guard = host.guard(site, self.tap)
-        host.enlist(site, self.tap, False)
-        host.slots = (*host.slots, self)
+        self.tap = self.host.tap_all_threads(site, self)
+        self.guard = self.host.guard(site, self.tap)
+        self.host.enlist(site, self.tap, False)
+        registry.slots = (*registry.slots, self)
 
     def drop(self, handle: Handle) -> None:
         self.handles = tuple(each for each in self.handles if each is not handle)
 
+    def close(self) -> None:
+        self.handles = ()
+        self.tap.remove()
+        if self.guard is not None:
+            self.guard.remove()
+        self.host.delist(self.site, self.tap)
+
     def acting(self) -> list[Handle]:
-        applying = [handle for handle in _handles(self.host, self.site) if handle._applies()]
+        applying = [handle for handle in self.registry.handles(self.site) if handle._applies()]
         hidden = {other for handle in applying for other in handle._hides}
         return [handle for handle in applying if handle._slot is self and handle not in hidden]
 
@@ -130,6 +128,91 @@ class _Slot:
         return stream if acting else None
 
 
+class Registry:
+    """Our hooks and recordings on one model: their order, and which of them act in a pass."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.slots: tuple[_Slot, ...] = ()
+        self.recorders: list[TorchHook] = []
+        self._watchers: list[Removable] = []
+
+    def handles(self, site: Site | None = None) -> list[Handle]:
+        return [handle for slot in self.slots if site in (None, slot.site) for handle in slot.handles]
+
+    def add(self, hooks: Sequence[Hook], scope: Scope | None, permanent: bool = False) -> Handles:
+        """Add hooks that all act, in order. Without a scope they are attached, and replace earlier ones."""
+        bound_hooks, added = bind_all(self.host, hooks), Handles()
+        hooks = [bound.hook for bound in bound_hooks]
+        with threads.REWIRING:
+            self.tidy()
+            earlier = self.handles()
+            attached_before = [handle for handle in earlier if handle._scope is None and scope is None]
+            gone = [old for old in attached_before if any(hook.replaces(old._bound.hook) for hook in hooks)]
+            _announce([old._bound.hook for old in gone], hooks)
+            try:
+                for bound in bound_hooks:
+                    twins = [old for old in earlier if bound.hook.repeats(old._bound.hook)]
+                    hides = [old for old in twins if old._applies()]
+                    succeeds = [old for old in gone if bound.hook.replaces(old._bound.hook)]
+                    slot = self._slot_for(bound.hook.site, succeeds + hides, added)
+                    added.append(Handle(slot, bound, scope, succeeds + hides))
+                    if scope is None:
+                        for old in set(twins) - set(hides):  # Another thread's block goes on as it began.
+                            old._hides.append(added[-1])
+                        self.host.delist(slot.site, slot.tap)
+                        self.host.enlist(slot.site, slot.tap, permanent)
+                    slot.handles = (*slot.handles, added[-1])
+            except BaseException:
+                added.remove()
+                raise
+            for old in gone:
+                old._slot.drop(old)
+            for recorder in self.recorders:  # It sees the stream after every edit, even one added later.
+                recorder.move_to_end()
+            self.tidy()
+        return added
+
+    def _slot_for(self, site: Site, predecessors: list[Handle], added: list[Handle]) -> _Slot:
+        """The place of a hook's predecessor, if that is behind the hooks listed before it. Else a new one."""
+        taken = max((self.slots.index(each._slot) for each in added if each._slot.site == site), default=-1)
+        wanted = {each._slot for each in predecessors}
+        return next((slot for slot in self.slots[taken + 1 :] if slot in wanted), None) or _Slot(self, site)
+
+    def acting(self) -> list[Hook]:
+        """The hooks that would act on a pass made here and now."""
+        self.tidy()
+        return [handle._bound.hook for slot in self.slots for handle in slot.acting()]
+
+    def clear(self) -> None:
+        """Remove every hook of ours, but for those of other threads' blocks and calls."""
+        with threads.REWIRING:
+            for handle in self.handles():
+                if handle._scope is None or handle._scope.covers_this_thread():
+                    handle._slot.drop(handle)
+            self.tidy()
+
+    def tidy(self) -> bool:
+        """Drop what has been removed, by us or by `reset_hooks`. Returns whether anything is left."""
+        with threads.REWIRING:
+            for slot in self.slots:
+                if not slot.handles or not slot.tap.in_place:
+                    slot.close()
+            self.slots = tuple(slot for slot in self.slots if slot.handles)
+            self.recorders = [recorder for recorder in self.recorders if recorder.in_place]
+            handles = self.handles()
+            for handle in handles:
+                handle._hides = [other for other in handle._hides if other in other._slot.handles]
+            # While nothing needs positions, the model carries nothing that tracks them.
+            if self.recorders or any(handle._bound.hook.needs_grid for handle in handles):
+                self._watchers = self._watchers or self.host.watch_passes()
+            elif self._watchers:
+                while self._watchers:
+                    self._watchers.pop().remove()
+                self.host.tracker.forget()
+            return bool(handles or self.recorders)
+
+
 def bind(host: Host, hook: Hook) -> BoundHook:
     """Check a hook against a model, changing nothing."""
     return bind_all(host, [hook])[0]
@@ -139,12 +222,10 @@ def bind_all(host: Host, hooks: Sequence[Hook]) -> list[BoundHook]:
     """`bind` for each hook, with one look at the model."""
     sites = [_site_of(host, hook) for hook in hooks]
     origins = site_origins(host, list(dict.fromkeys(sites))) if sites else {}
-    return [replace(hook, site=site).bind(origins[site]) for hook, site in zip(hooks, sites, strict=True)]
+    return [BoundHook.of(replace(h, site=site), origins[site]) for h, site in zip(hooks, sites, strict=True)]
 
 
 def _site_of(host: Host, hook: Hook) -> Site:
-    if not isinstance(hook, Hook):
-        raise TypeError(f"Wanted a Hook, such as direction.steer(alpha=4), but got a {type(hook).__name__}.")
     in_range = isinstance(hook.site, str) or hook.site < host.n_layers
     if hook.origin is not None and not hook.transfer and not in_range:
         raise ValueError(
@@ -152,46 +233,6 @@ def _site_of(host: Host, hook: Hook) -> Site:
             f"{host.name} has {host.n_layers} blocks. To use it on purpose, pass site= and transfer=True."
         )
     return parse_site(hook.site, host.n_layers)
-
-
-def place(host: Host, hooks: Sequence[BoundHook], scope: Scope | None, permanent: bool = False) -> Handles:
-    """Add hooks that all act, in this order. Without a scope they are attached, and replace earlier ones."""
-    placed = Handles()
-    with threads.REWIRING:
-        tidy(host)
-        earlier = _handles(host)
-        attached_before = [handle for handle in earlier if handle._scope is None and scope is None]
-        gone = [old for old in attached_before if any(b.hook.replaces(old._bound.hook) for b in hooks)]
-        _announce([old._bound.hook for old in gone], [bound.hook for bound in hooks])
-        try:
-            for bound in hooks:
-                twins = [old for old in earlier if bound.hook.repeats(old._bound.hook)]
-                hides = [old for old in twins if old._applies()]
-                succeeds = [old for old in gone if bound.hook.replaces(old._bound.hook)]
-                slot = _slot_for(host, bound.hook.site, succeeds + hides, placed)
-                placed.append(Handle(slot, bound, scope, succeeds + hides))
-                if scope is None:
-                    for old in set(twins) - set(hides):  # Another thread's block goes on as it began.
-                        old._hides.append(placed[-1])
-                    host.delist(slot.site, slot.tap)
-                    host.enlist(slot.site, slot.tap, permanent)
-                slot.handles = (*slot.handles, placed[-1])
-        except BaseException:
-            placed.remove()
-            raise
-        for old in gone:
-            old._slot.drop(old)
-        for reader in host.readers:  # A recording sees the stream after every edit, even one added later.
-            reader.move_to_end()
-        tidy(host)
-    return placed
-
-
-def _slot_for(host: Host, site: Site, predecessors: list[Handle], placed: list[Handle]) -> _Slot:
-    """The place of a hook's predecessor, if that is behind the hooks listed before it. Else a new one."""
-    taken = max((host.slots.index(each._slot) for each in placed if each._slot.site == site), default=-1)
-    wanted = {each._slot for each in predecessors}
-    return next((slot for slot in host.slots[taken + 1 :] if slot in wanted), None) or _Slot(host, site)
 
 
 def _announce(gone: list[Hook], new: list[Hook]) -> None:
@@ -205,37 +246,21 @@ def _announce(gone: list[Hook], new: list[Hook]) -> None:
             )
 
 
-def attached(host: Host) -> list[Hook]:
-    """The hooks that would act on a pass made here and now."""
-    tidy(host)
-    return [handle._bound.hook for slot in host.slots for handle in slot.acting()]
-
-
-def clear(host: Host) -> None:
-    """Remove every hook of ours, but for those of other threads' blocks and calls."""
-    with threads.REWIRING:
-        for handle in _handles(host):
-            if handle._scope is None or handle._scope.covers_this_thread():
-                handle._slot.drop(handle)
-        tidy(host)
-
-
 @contextmanager
-def reading(host: Host, site: Site, read: Callable[[Stream], Stream | None]) -> Iterator[None]:
+def reading(host: Host, site: Site, read: Tap) -> Iterator[None]:
     """Inside the block, call a tap that needs positions and stays behind our edits."""
+    registry = vars(host.model)[REGISTRY]
     with ExitStack() as stack:
         scope = stack.enter_context(scope_here(inherited=True))
-        stack.callback(tidy, host)
+        stack.callback(registry.tidy)
         with threads.REWIRING:
-            reader = host.tap_all_threads(site, partial(_read, host, scope, threads.Lock(), read))
-            host.readers = [*host.readers, stack.enter_context(reader)]
-            tidy(host)
+            recorder = host.tap_all_threads(site, partial(_read, host, scope, threads.Lock(), read))
+            registry.recorders = [*registry.recorders, stack.enter_context(recorder)]
+            registry.tidy()
         yield
 
 
-def _read(
-    host: Host, scope: Scope, lock: threads.Lock, read: Callable[[Stream], Stream | None], stream: Stream
-) -> Stream | None:
+def _read(host: Host, scope: Scope, lock: threads.Lock, read: Tap, stream: Stream) -> Stream | None:
     if _is_ignored(host) or not scope.covers_this_thread():
         return None
     check_not_checkpointed()
@@ -246,26 +271,3 @@ def _read(
 def _is_ignored(host: Host) -> bool:
     """Whether this pass measures the bare model, or repeats for `backward` what has already run."""
     return host.tracker.here.measuring or (is_recomputing() and not host.tracker.here.pinned)
-
-
-def tidy(host: Host) -> bool:
-    """Drop what has been removed, by us or by `reset_hooks`. Returns whether anything is left."""
-    with threads.REWIRING:
-        for slot in host.slots:
-            if not slot.handles or not slot.tap.in_place:
-                slot.handles = ()
-                slot.tap.remove()
-                if slot.guard is not None:
-                    slot.guard.remove()
-                host.delist(slot.site, slot.tap)
-        host.slots = tuple(slot for slot in host.slots if slot.handles)
-        host.readers = [reader for reader in host.readers if reader.in_place]
-        handles = _handles(host)
-        for handle in handles:
-            handle._hides = [other for other in handle._hides if other in other._slot.handles]
-        host.watch(bool(host.readers) or any(handle._bound.hook.needs_grid for handle in handles))
-        return bool(handles or host.readers)
-
-
-def _handles(host: Host, site: Site | None = None) -> list[Handle]:
-    return [handle for slot in host.slots if site in (None, slot.site) for handle in slot.handles]

@@ -35,12 +35,8 @@ def unembedding(model: Any, *, basis: str = "folded") -> Unembedding:
         )
     head, vocabulary = host.head(), host.vocabulary
     ids = torch.tensor(sorted(i for i in vocabulary.pieces if i < len(head)) or range(len(head)))
-    check_memory(
-        4 * len(ids) * head.shape[1],
-        "A float32 copy of the head",
-        "Free some, or load the model elsewhere.",
-        head.device,
-    )
+    remedy = "Free some, or load the model elsewhere."
+    check_memory(4 * len(ids) * head.shape[1], "A float32 copy of the head", remedy, head.device)
     atoms = torch.empty(len(ids), head.shape[1], device=head.device)
     for part, chosen in zip(atoms.split(4096), ids.split(4096), strict=True):  # No second full copy.
         part.copy_(head[chosen])

@@ -32,73 +32,72 @@ _FINGERPRINT_TOKENS = 48
 def model_origin(host: Host) -> tuple[Origin, Norm | None]:
     """The part of an origin that all sites share. It is measured again only when the weights change."""
     with host.lock:
-        return _model_origin(host)
+        stamp = weights_stamp(host)
+        if host.measured.get("stamp") != stamp:
+            host.measured = {"stamp": stamp, "model": _measure_model(host)}
+        return host.measured["model"]
 
 
 def site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
     """The origin of each site, from one short pass that stops at the deepest one not yet measured."""
     with host.lock:
-        return _site_origins(host, sites)
+        shared, norm = model_origin(host)
+        known = host.measured.setdefault(id(host.tokenizer), {})
+        if missing := [site for site in sites if site not in known]:
+            known.update(_measure_sites(host, missing, shared, norm))
+        return {site: known[site] for site in sites}
 
 
-def _model_origin(host: Host) -> tuple[Origin, Norm | None]:
-    stamp = weights_stamp(host)
-    if host.measured.get("stamp") != stamp:
-        head = host.head()
-        with _undisturbed(host):
-            norm, weights = _read_final_norm(host, head), weight_fingerprint(host)
-        rows = head[torch.linspace(0, min(len(head), 1024) - 1, 16).long()].float().cpu()
-        rows = fold_head(rows, norm.gain, norm.kind == "layer") if norm else rows - rows.mean(dim=0)
-        columns = head[:, :8].float()
-        centred = bool(columns.mean(dim=0).abs().max() < 1e-5 * columns.std())
-        origin = Origin(
-            model=host.name,
-            n_layers=host.n_layers,
-            d_model=host.d_model,
-            dtype=str(head.dtype).removeprefix("torch."),
-            processing="processed" if host.folded or centred else "raw",
-            norm=norm.kind if norm else None,
-            head_fingerprint=sketch(rows, 4),
-            weight_fingerprint=weights,
+def _measure_model(host: Host) -> tuple[Origin, Norm | None]:
+    head = host.head()
+    with _undisturbed(host):
+        norm, weights = _read_final_norm(host, head), weight_fingerprint(host)
+    rows = head[torch.linspace(0, min(len(head), 1024) - 1, 16).long()].float().cpu()
+    rows = fold_head(rows, norm.gain, norm.kind == "layer") if norm else rows - rows.mean(dim=0)
+    columns = head[:, :8].float()
+    centred = bool(columns.mean(dim=0).abs().max() < 1e-5 * columns.std())
+    origin = Origin(
+        model=host.name,
+        n_layers=host.n_layers,
+        d_model=host.d_model,
+        dtype=str(head.dtype).removeprefix("torch."),
+        processing="processed" if host.folded or centred else "raw",
+        norm=norm.kind if norm else None,
+        head_fingerprint=sketch(rows, 4),
+        weight_fingerprint=weights,
+    )
+    return origin, norm
+
+
+def _measure_sites(
+    host: Host, sites: list[Site], shared: Origin, norm: Norm | None
+) -> Iterator[tuple[Site, Origin]]:
+    neutral = fixed = [(7 + 37 * i * i) % min(host.n_vocab, 1024) for i in range(_FINGERPRINT_TOKENS)]
+    if host.tokenizer is not None:
+        words = host.tokenizer(NEUTRAL_TEXT, add_special_tokens=False)["input_ids"]
+        neutral = [token for token in (first_token(host.tokenizer), *words) if token < host.n_vocab]
+    rows, streams = [fixed[: host.n_ctx], neutral[: host.n_ctx]], {}
+
+    def keep(site: Site, stream: Tensor) -> None:
+        streams[site] = stream.detach().float().cpu()
+
+    # "final" changes with weight processing, so the last block stands in for its fingerprint.
+    stand_in = {site: host.n_layers - 1 if site == "final" else site for site in sites}
+    with _undisturbed(host):
+        read_sites(host, pad(rows, "right"), None, [*sites, *stand_in.values()], keep)
+    for site in sites:
+        origin = replace(shared, site=site)
+        text = origin.as_seen(streams[site][1, 1 : len(rows[1])])
+        marks = shared.as_seen(streams[stand_in[site]][0, 1 : len(rows[0])])
+        origin = replace(
+            origin,
+            typical_norm=float(text.norm(dim=1).quantile(0.5)),
+            centred=origin.ignores_mean and _is_centred(streams[site][0]),
+            stream_fingerprint=sketch(torch.nn.functional.normalize(marks, dim=1), 1),
         )
-        host.measured = {"stamp": stamp, "model": (origin, norm)}
-    return host.measured["model"]
-
-
-def _site_origins(host: Host, sites: Sequence[Site]) -> dict[Site, Origin]:
-    shared, norm = _model_origin(host)
-    tokenizer = host.tokenizer
-    missing = [site for site in sites if (site, id(tokenizer)) not in host.measured]
-    if missing:
-        fixed = [(7 + 37 * i * i) % min(host.n_vocab, 1024) for i in range(_FINGERPRINT_TOKENS)]
-        neutral = fixed
-        if tokenizer is not None:
-            words = tokenizer(NEUTRAL_TEXT, add_special_tokens=False)["input_ids"]
-            neutral = [token for token in (first_token(tokenizer), *words) if token < host.n_vocab]
-        rows = [fixed[: host.n_ctx], neutral[: host.n_ctx]]
-        tokens, streams = pad(rows, "right"), {}
-
-        def keep(site: Site, stream: Tensor) -> None:
-            streams[site] = stream.detach().float().cpu()
-
-        # "final" changes with weight processing, so the last block stands in for its fingerprint.
-        stand_in = {site: host.n_layers - 1 if site == "final" else site for site in missing}
-        with _undisturbed(host):
-            read_sites(host, tokens, None, [*missing, *stand_in.values()], keep)
-        for site in missing:
-            origin = replace(shared, site=site)
-            text = origin.as_seen(streams[site][1, 1 : len(rows[1])])
-            marks = shared.as_seen(streams[stand_in[site]][0, 1 : len(rows[0])])
-            origin = replace(
-                origin,
-                typical_norm=float(text.norm(dim=1).quantile(0.5)),
-                centred=origin.ignores_mean and _is_centred(streams[site][0]),
-                stream_fingerprint=sketch(torch.nn.functional.normalize(marks, dim=1), 1),
-            )
-            if site == "final" and norm is not None:
-                origin = replace(origin, gain=tuple(norm.gain.tolist()), bias=tuple(norm.bias.tolist()))
-            host.measured[site, id(tokenizer)] = origin
-    return {site: host.measured[site, id(tokenizer)] for site in sites}
+        if site == "final" and norm is not None:
+            origin = replace(origin, gain=tuple(norm.gain.tolist()), bias=tuple(norm.bias.tolist()))
+        yield site, origin
 
 
 def check_belongs(host: Host, origin: Origin, what: str) -> None:

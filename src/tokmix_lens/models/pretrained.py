@@ -48,11 +48,8 @@ def load_model(
         from nnsight import TransformersModel
 
         placed = {} if device is None else {"device": device}
-        return attach(
-            TransformersModel(
-                str(name), task="text-generation", dispatch=True, dtype=dtype, **placed, **kwargs
-            )
-        )
+        options = {"task": "text-generation", "dispatch": True, "dtype": dtype}
+        return attach(TransformersModel(str(name), **options, **placed, **kwargs))
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **kwargs)

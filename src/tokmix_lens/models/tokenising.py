@@ -4,6 +4,7 @@ import bisect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,18 +50,14 @@ def bos_id(host: Host) -> int | None:
 def as_list(texts: Texts) -> list[Any]:
     """One item for each text."""
     if isinstance(texts, Mapping) and {"input_ids", "attention_mask"} <= set(texts):
-        texts = Tokens(
-            *(torch.atleast_2d(torch.as_tensor(texts[key])) for key in ("input_ids", "attention_mask"))
-        )
+        ids, mask = (torch.atleast_2d(torch.as_tensor(texts[key])) for key in ("input_ids", "attention_mask"))
+        texts = Tokens(ids, mask)
     if isinstance(texts, Tokens):
         return [ids[mask.bool()].tolist() for ids, mask in zip(*texts, strict=True)]
     if isinstance(texts, str):
         return [texts]
-    if (
-        isinstance(texts, Mapping | set | bytes)
-        or hasattr(texts, "columns")
-        or not hasattr(texts, "__iter__")
-    ):
+    is_table = hasattr(texts, "columns")
+    if isinstance(texts, Mapping | set | bytes) or is_table or not hasattr(texts, "__iter__"):
         raise TypeError(
             f"texts must be a string or a list or column of them, but is a {type(texts).__name__}."
         )
@@ -119,19 +116,15 @@ def encode_items(
         if reading.chat:
             raise ValueError("chat=True needs texts, but these are token ids. Pass the texts, or drop chat=.")
     else:
-        writer = _Writer(host, reading, continue_reply)
-        items = [writer.prepare(item, row) for row, item in zip(numbers, items, strict=True)]
-        full = writer.ids(items)
-        rows = [
-            writer.cut(i, r, limit) if limit and len(r) > limit else r
-            for i, r in zip(items, full, strict=True)
-        ]
-        has_chat = any(map(writer.is_chat, items))
+        tokeniser = _Tokeniser(host, reading, continue_reply)
+        items = [tokeniser.prepare(item, row) for row, item in zip(numbers, items, strict=True)]
+        full = tokeniser.ids(items)
+        rows = [tokeniser.cut(*pair, limit) for pair in zip(items, full, strict=True)] if limit else full
+        has_chat = any(map(tokeniser.is_chat, items))
 
     n_vocab = host.n_vocab
-    if outside := [
-        i for i, row in zip(numbers, rows, strict=True) if not row or min(row) < 0 or max(row) >= n_vocab
-    ]:
+    known = [bool(row) and min(row) >= 0 and max(row) < n_vocab for row in rows]
+    if outside := [number for number, fits in zip(numbers, known, strict=True) if not fits]:
         raise ValueError(
             f"Rows {listing(outside)} have no tokens, or ids outside the model's 0 to {n_vocab - 1}. "
             "Check that the tokenizer belongs to this model."
@@ -143,12 +136,8 @@ def decoded(host: Host, items: list[Any]) -> list[Any]:
     """Each list of ids as a string, so that it is split as its text would be. Other items stay."""
     if host.tokenizer is None:
         return items
-    return [
-        host.tokenizer.decode(item, skip_special_tokens=True) or item
-        if isinstance(item, list | tuple) and item and is_integer(item[0])
-        else item
-        for item in items
-    ]
+    decode = partial(host.tokenizer.decode, skip_special_tokens=True)
+    return [decode(item) or item if _is_ids(item) else item for item in items]
 
 
 def warn_truncated(n_cut: int, n_texts: int, reading: Reading) -> None:
@@ -198,7 +187,7 @@ def is_blank(item: Any) -> bool:
     return not item.strip(" ") if isinstance(item, str) else item is None or str(item) in ("nan", "<NA>")
 
 
-class _Writer:
+class _Tokeniser:
     """Tokenises strings and conversations with one tokenizer, whatever its own BOS and padding settings."""
 
     def __init__(self, host: Host, reading: Reading, continue_reply: bool) -> None:
@@ -210,7 +199,7 @@ class _Writer:
                 "or pass token ids."
             )
         self.first = first_token(self.tokenizer)
-        self.template = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
+        self.template: Any = ChatTemplate(self.tokenizer) if self.tokenizer.chat_template else None
 
     def prepare(self, item: Any, row: int) -> Any:
         """A string to tokenise as it stands, or a conversation."""
@@ -226,7 +215,7 @@ class _Writer:
     def ids(self, items: Sequence[Any]) -> list[list[int]]:
         rows = self._split(list(map(self._render, items)))
         return [
-            self._with_one_bos(row, self.reading.bos and (not self.is_chat(item) or self._chat.writes_bos))
+            self._with_one_bos(row, self.reading.bos and (not self.is_chat(item) or self.template.writes_bos))
             for item, row in zip(items, rows, strict=True)
         ]
 
@@ -237,12 +226,12 @@ class _Writer:
 
     def cut(self, item: Any, row: list[int], limit: int) -> list[int]:
         """Shorten to `limit` tokens. A chat loses content and keeps its template."""
-        if not self.is_chat(item):
+        if len(row) <= limit or not self.is_chat(item):
             return _cut_ids(row, limit, self.first, self.keep_end)
-        chat = self._chat.messages_in(item) if isinstance(item, str) else (item, self.continue_reply)
+        chat = self.template.messages_in(item) if isinstance(item, str) else (item, self.continue_reply)
         if chat is not None:
             return self._cut_messages(chat[0], chat[1], row, limit)
-        pieces = self._chat.pieces(item)
+        pieces = self.template.pieces(item)
 
         def ids_of(contents: list[str]) -> list[int]:
             pieces[::2] = contents
@@ -255,14 +244,18 @@ class _Writer:
         """Shorten the longest messages. Where that would leave only scraps, the oldest exchanges go first."""
 
         def ids(turns: Messages) -> list[int]:
-            return self._with_one_bos(self._split([self._chat.render(turns, continued)])[0], False)
+            return self._with_one_bos(self._split([self.template.render(turns, continued)])[0], False)
 
         def ids_of(contents: list[str]) -> list[int]:
             return ids([{**m, "content": content} for m, content in zip(messages, contents, strict=True)])
 
         sizes = list(map(len, self._split(list(map(content_of, messages)))))
         asked = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        if self.keep_end and asked and _level(sizes, len(row) - limit) < max(_SHORTEST_TURN, limit // 8):
+        if (
+            self.keep_end
+            and asked
+            and _size_that_frees(sizes, len(row) - limit) < max(_SHORTEST_TURN, limit // 8)
+        ):
             opening = list(messages[: asked[0]])
             fits = lambda start: len(ids([*opening, *messages[start:]])) <= limit  # noqa: E731
             messages = [*opening, *messages[asked[bisect.bisect_left(asked[:-1], True, key=fits)] :]]
@@ -281,7 +274,7 @@ class _Writer:
         previous = len(row)
         while len(row) > limit:
             split = self._split(contents)
-            size = _level([len(ids) for ids in split], len(row) - limit)
+            size = _size_that_frees([len(ids) for ids in split], len(row) - limit)
             size = min(size, previous - 1)  # A cut text may be tokenised anew into as many tokens as before.
             if size < least:
                 raise _too_short(limit)
@@ -300,22 +293,13 @@ class _Writer:
         """Whether this is a conversation, or a string that is already in the template."""
         return not isinstance(item, str) or (self.template is not None and self.template.is_rendered(item))
 
-    @property
-    def _chat(self) -> ChatTemplate:
-        assert self.template is not None
-        return self.template
-
     def _render(self, item: Any) -> str:
-        return item if isinstance(item, str) else self._chat.render(item, self.continue_reply)
+        return item if isinstance(item, str) else self.template.render(item, self.continue_reply)
 
     def _split(self, strings: list[str]) -> list[list[int]]:
         longest = max(map(len, strings), default=0)
-        limits.check_limit(
-            longest,
-            limits.TEXT_CHARACTERS,
-            "The length of one text, in characters,",
-            "Split it into documents.",
-        )
+        what = "The length of one text, in characters,"
+        limits.check_limit(longest, limits.TEXT_CHARACTERS, what, "Split it into documents.")
         try:
             "".join(strings).encode()
         except UnicodeEncodeError as error:
@@ -326,7 +310,7 @@ class _Writer:
         return self.tokenizer(strings, add_special_tokens=False, verbose=False)["input_ids"]
 
 
-def _level(sizes: list[int], excess: int) -> int:
+def _size_that_frees(sizes: list[int], excess: int) -> int:
     """The largest size to which the longest messages can be cut so that `excess` tokens go."""
     enough = lambda size: sum(max(0, s - size) for s in sizes) >= excess  # noqa: E731
     return bisect.bisect_left(range(1, max(sizes) + 1), True, key=lambda size: not enough(size))

@@ -1,7 +1,6 @@
 """Read a model's weights: whether they have changed, and samples of them that are the same on every host."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -38,20 +37,8 @@ def read_norm(module: nn.Module, width: int, like: Tensor) -> Norm | None:
     return Norm("layer" if centres else "rms", gain, bias)
 
 
-@dataclass(eq=False)
-class Stamp:
-    """Cheap signs of the state of a model's weights."""
-
-    facts: list[Any]
-    values: list[Tensor]
-
-    def __eq__(self, other: object) -> bool:
-        same = isinstance(other, Stamp) and self.facts == other.facts
-        return same and all(map(torch.equal, self.values, other.values))  # type: ignore[attr-defined]
-
-
-def weights_stamp(host: Host) -> Stamp:
-    """It differs once weights or adapters do.
+def weights_stamp(host: Host) -> list[Any]:
+    """Cheap signs of the state of a model's weights, which differ once weights or adapters do.
 
     An edit through `.data` leaves a tensor's version alone, so values are read too: all of a small tensor,
     and of a large one the first row and column, one of which any edit of a whole row or column crosses.
@@ -59,16 +46,14 @@ def weights_stamp(host: Host) -> Stamp:
     facts: list[Any] = [host.folded, adapter_settings(host.network)]
     values: dict[Any, list[Tensor]] = {}
     for weight in host.network.parameters():
-        facts.append(
-            (weight.data_ptr(), weight.dtype, weight.shape, weight.is_inference() or weight._version)
-        )
+        version = weight.is_inference() or weight._version
+        facts.append((weight.data_ptr(), weight.dtype, weight.shape, version))
         if type(weight) is nn.Parameter and not weight.is_meta:
             data = weight.data
-            parts = (
-                [data] if data.ndim < 2 or data.numel() <= _READ_WHOLE else [data[..., 0, :], data[..., 0]]
-            )
+            is_small = data.ndim < 2 or data.numel() <= _READ_WHOLE
+            parts = [data] if is_small else [data[..., 0, :], data[..., 0]]
             values.setdefault((data.device, data.dtype), []).extend(part.reshape(-1) for part in parts)
-    return Stamp(facts, [torch.cat(parts).view(torch.uint8) for parts in values.values()])
+    return facts + [torch.cat(parts).view(torch.uint8).cpu().numpy().tobytes() for parts in values.values()]
 
 
 def weight_fingerprint(host: Host) -> dict[str, list[float]]:

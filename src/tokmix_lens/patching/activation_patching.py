@@ -1,10 +1,10 @@
 """Activation patching between clean and corrupted prompts, over sites and positions."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.capturing.capture import parse_sites
-from tokmix_lens.core.checks import check_count, check_memory
+from tokmix_lens.core.checks import check_memory
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site, depth, parse_site
+from tokmix_lens.core.table_kinds import of_kind
+from tokmix_lens.core.vocabulary import readable
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.token_grid import Pass, Prompt
@@ -29,10 +31,19 @@ from tokmix_lens.models.hook_registry import attached_hooks_aside, bind
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.origins import site_origins
 from tokmix_lens.models.tokenising import Texts, encode
-from tokmix_lens.patching.prompt_pairs import Rows, Run, answer_ids, from_first_difference, matches, runs_for
-from tokmix_lens.patching.start_at_site import Resumer
+from tokmix_lens.patching.prompt_pairs import (
+    Run,
+    TokenIds,
+    answer_ids,
+    from_first_difference,
+    matches,
+    runs_for,
+)
+from tokmix_lens.patching.start_at_site import FromSite
 from tokmix_lens.stats.intervals import grouped_ratio
 from tokmix_lens.steering.direction import Direction
+
+Patcher = Callable[..., Hook]
 
 
 @attached_hooks_aside()
@@ -55,6 +66,8 @@ def activation_patching(
 ) -> pd.DataFrame:
     """Put clean activations into corrupted runs, and measure how much of the logit difference comes back.
 
+    `chat`, `bos` and `batch_tokens` are as in `capture`.
+
     Args:
         model: A model from any host.
         clean: Prompts, as in `capture`.
@@ -69,9 +82,6 @@ def activation_patching(
         align: For pairs of unequal length, whether their tokens are matched from the `"start"` or the
             `"end"`.
         hooks: Hooks for the clean, the corrupted and the patched runs. A patch comes after those at its site.
-        chat: As in `capture`.
-        bos: As in `capture`.
-        batch_tokens: As in `capture`.
         progress: Show a bar.
 
     Returns:
@@ -83,15 +93,15 @@ def activation_patching(
     host = host_of(model)
     good, bad = (encode(host, texts, Reading(chat=chat, bos=bos)).rows for texts in (clean, corrupted))
     matched = matches(good, bad, align)
-    wanted, tools = answer_ids(host, answers, len(bad)), _tools(host, along, codes, sites)
+    wanted, patchers = answer_ids(host, answers, len(bad)), _patchers(host, along, codes, sites)
     from_end = align != "start" and len({len(row) for row in good + bad}) > 1
     runs = runs_for(positions, matched, [len(row) for row in bad], from_end)
-    size = 4 * host.d_model * len(tools) * sum(map(len, good + bad))
+    size = 4 * host.d_model * len(patchers) * sum(map(len, good + bad))
     check_memory(size, "Keeping these prompts' activations", "Use fewer pairs or sites.")
 
     with hooked_for_call(model, hooks), torch.no_grad(), host.evaluating():
-        high, sources = _first_pass(host, good, wanted, list(tools), batch_tokens)
-        low, streams = _first_pass(host, bad, wanted, list(tools), batch_tokens)
+        high, sources = _first_pass(host, good, wanted, list(patchers), batch_tokens)
+        low, streams = _first_pass(host, bad, wanted, list(patchers), batch_tokens)
         if abs((high - low).mean()) < 1e-4:
             raise ValueError(
                 f"The clean and the corrupted prompts give the same logit difference, {high.mean():.3f}, so "
@@ -102,13 +112,11 @@ def activation_patching(
         if hooks:  # Unless a hook's positions, such as "last", fall on other tokens in the two.
             differs = matched
         lengths = torch.tensor([len(row) for row in bad])
-        resumer, records = Resumer(host), []
-        pairs, units = (
-            np.array([run.pair for run in runs]),
-            pd.Series(map(str, zip(good, bad, strict=True))).factorize()[0],
-        )
-        for site in progress_bar(tools, "patch", progress):
-            donors = _donors(host, site, tools[site], streams[site], sources[site], differs)
+        from_site, records = FromSite(host), []
+        pairs = np.array([run.pair for run in runs])
+        clusters = pd.Series(map(str, zip(good, bad, strict=True))).factorize()[0]
+        for site in progress_bar(patchers, "patch", progress):
+            donors = _donors(host, site, patchers[site], streams[site], sources[site], differs)
             top = depth(site) >= host.n_layers - 1  # No later block carries another position to the last.
             live = [
                 i
@@ -116,31 +124,25 @@ def activation_patching(
                 if any(p in differs[pair] and (not top or p == len(bad[pair]) - 1) for p in places)
             ]
             patched = low[pairs]
-            for tokens, prompt in (
-                batches(host, [bad[runs[i].pair] for i in live], "right", batch_tokens) if live else ()
-            ):
-                assert prompt.rows is not None
+            for tokens, prompt in batches(host, [bad[pair] for pair in pairs[live]], "right", batch_tokens):
                 chosen = [live[i] for i in prompt.rows.tolist()]
                 stream = _patched_stream([runs[i] for i in chosen], streams[site], donors)
                 # Hooks that differ by text must see each run as its pair's corrupted prompt.
                 prompt = replace(prompt, rows=torch.from_numpy(pairs[chosen]), lengths=lengths)
-                with resumer.at(site, stream):
+                with from_site.at(site, stream):
                     patched[chosen] = _difference(host, tokens, prompt, wanted[pairs[chosen]])
             for column, group in pd.Series(range(len(runs))).groupby([run.column for run in runs]):
                 own, after = pairs[group], patched[group]
-                seen = Counter(good[runs[i].pair][matched[runs[i].pair][runs[i].positions[0]]] for i in group)
-                token = (
-                    "" if column == "all" else host.vocabulary.table([seen.most_common(1)[0][0]])["token"][0]
-                )
-                shares = grouped_ratio(after - low[own], high[own] - low[own], units[own])
-                records.append(
-                    (site, column, token, *shares, after.mean(), high[own].mean(), low[own].mean(), len(own))
-                )
+                seen = (good[runs[i].pair][matched[runs[i].pair][runs[i].positions[0]]] for i in group)
+                token = "" if column == "all" else readable(host.vocabulary.bytes_of(mode(seen)))
+                shares = grouped_ratio(after - low[own], high[own] - low[own], clusters[own])
+                means = after.mean(), high[own].mean(), low[own].mean()
+                records.append((site, column, token, *shares, *means, len(own)))
     columns = ["site", "position", "token", "recovered", "low", "high", "patched", "clean", "corrupted", "n"]
-    return pd.DataFrame(records, columns=columns)
+    return of_kind("patching", pd.DataFrame(records, columns=columns))
 
 
-def _tools(host: Host, along: Any, codes: Any, sites: Iterable[Site] | None) -> dict[Site, Any]:
+def _patchers(host: Host, along: Any, codes: Any, sites: Iterable[Site] | None) -> dict[Site, Any]:
     """For each site, what makes its patching hook from a source; None for the whole stream."""
     listed = None if sites is None else sorted(set(parse_sites(host, sites).values()), key=depth)
     given = [] if along is None else list(along) if isinstance(along, list | tuple) else [along]
@@ -150,12 +152,9 @@ def _tools(host: Host, along: Any, codes: Any, sites: Iterable[Site] | None) -> 
         return dict.fromkeys(listed or ["embed", *range(host.n_layers)])
     if isinstance(along, Direction) and listed:
         given = [along.at(site) for site in listed]
-    by_site = (
-        {parse_site(s, host.n_layers): own for s, own in codes.items()}
-        if isinstance(codes, Mapping)
-        else None
-    )
-    tools: dict[Site, Any] = {}
+    if by_site := isinstance(codes, Mapping):
+        codes = {parse_site(site, host.n_layers): own for site, own in codes.items()}
+    patchers: dict[Site, Any] = {}
     for each in given:
         if not isinstance(each, Direction | Dictionary) or each.site is None:
             raise TypeError(
@@ -163,17 +162,15 @@ def _tools(host: Host, along: Any, codes: Any, sites: Iterable[Site] | None) -> 
             )
         each.check(host.model)
         site = parse_site(each.site, host.n_layers)
-        if by_site is not None and site not in by_site:
+        if by_site and site not in codes:
             raise ValueError(f"codes has none for site {site!r}. Give some for each dictionary.")
-        tools[site] = (
-            each,
-            () if isinstance(each, Direction) else (codes if by_site is None else by_site[site],),
-        )
-    if not given or len(tools) < len(given) or (listed and set(listed) != set(tools)):
+        own = codes[site] if by_site else codes
+        patchers[site] = each.patch if isinstance(each, Direction) else partial(each.patch, own)
+    if not given or len(patchers) < len(given) or (listed and set(listed) != set(patchers)):
         raise ValueError(
             f"along must have one entry for each site, but its sites are {listing(e.site for e in given)}."
         )
-    return {site: tools[site] for site in sorted(tools, key=depth)}
+    return {site: patchers[site] for site in sorted(patchers, key=depth)}
 
 
 def _difference(host: Host, tokens: Tokens, prompt: Prompt, wanted: Int[Tensor, "batch 2"]) -> np.ndarray:
@@ -182,14 +179,11 @@ def _difference(host: Host, tokens: Tokens, prompt: Prompt, wanted: Int[Tensor, 
 
 
 def _first_pass(
-    host: Host, rows: Rows, wanted: Int[Tensor, "n 2"], sites: list[Site], budget: int | None
+    host: Host, rows: TokenIds, wanted: Int[Tensor, "n 2"], sites: list[Site], budget: int | None
 ) -> tuple[np.ndarray, dict[Site, list[Float[Tensor, "pos d_model"]]]]:
     """Each prompt's logit difference, and its stream at each site."""
     found, streams = np.empty(len(rows)), {site: [torch.empty(0)] * len(rows) for site in sites}
-    for tokens, prompt in batches(
-        host, rows, "right", None if budget is None else check_count("batch_tokens", budget)
-    ):
-        assert prompt.rows is not None
+    for tokens, prompt in batches(host, rows, "right", budget):
         seen: dict[Site, Tensor] = {}
         with ExitStack() as stack:
             for site in sites:
@@ -208,18 +202,18 @@ def _note(seen: dict[Site, Tensor], site: Site, stream: Tensor) -> None:
 def _donors(
     host: Host,
     site: Site,
-    tool: Any,
+    patcher: Patcher | None,
     streams: list[Tensor],
     sources: list[Tensor],
     differs: list[dict[int, int]],
 ) -> list[Float[Tensor, "pos d_model"]]:
     """Each corrupted stream with every position patched. An edit acts on each alone, so this serves all."""
     rows = torch.cat([source[list(match.values())] for source, match in zip(sources, differs, strict=True)])
-    if tool is not None and len(rows):
+    if patcher is not None and len(rows):
         now = torch.cat([stream[list(match)] for stream, match in zip(streams, differs, strict=True)])
         index = pd.DataFrame({"text": range(len(rows))})
         source = Activations(rows.float().cpu(), site_origins(host, [site])[site], "last", index)
-        hook = tool[0].patch(*tool[1], source, positions="all", include_first=True)
+        hook = patcher(source, positions="all", include_first=True)
         rows = bind(host, hook)(now[:, None], Pass(Prompt(1), 0, (len(now), 1)).grid(now.device))[:, 0]
     donors = [stream.clone() for stream in streams]
     for donor, match, part in zip(donors, differs, rows.split(list(map(len, differs))), strict=True):

@@ -1,9 +1,11 @@
 """Line up clean and corrupted prompts, and list the patches to run."""
 
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Int
 from torch import Tensor
 
@@ -11,7 +13,7 @@ from tokmix_lens.core.checks import check_choice, is_integer
 from tokmix_lens.core.messages import listing
 from tokmix_lens.models.hosts.base import Host
 
-Rows = list[list[int]]
+TokenIds = list[list[int]]
 
 
 class Run(NamedTuple):
@@ -22,7 +24,7 @@ class Run(NamedTuple):
     positions: list[int]
 
 
-def matches(good: Rows, bad: Rows, align: str | None) -> list[dict[int, int]]:
+def matches(good: TokenIds, bad: TokenIds, align: str | None) -> list[dict[int, int]]:
     """For each pair, the clean position that each corrupted one is patched from."""
     if align is not None:
         check_choice("align", align, ("start", "end"))
@@ -48,10 +50,8 @@ def matches(good: Rows, bad: Rows, align: str | None) -> list[dict[int, int]]:
 
 def from_first_difference(good: list[int], bad: list[int], match: dict[int, int]) -> dict[int, int]:
     """Without the positions at which the two runs are still the same."""
-    same = next(
-        (i for i, (g, b) in enumerate(zip(good, bad, strict=False)) if g != b), min(len(good), len(bad))
-    )
-    return {p: q for p, q in match.items() if p != q or p >= same}
+    n_same = len(commonprefix([good, bad]))  # noqa: RUF071
+    return {p: q for p, q in match.items() if p != q or p >= n_same}
 
 
 def runs_for(positions: Any, matched: list[dict[int, int]], lengths: list[int], from_end: bool) -> list[Run]:
@@ -96,4 +96,4 @@ def answer_ids(host: Host, answers: Any, n: int) -> Int[Tensor, "n 2"]:
                 "give an id."
             )
         ids.append(found[0])
-    return torch.tensor(ids).view(-1, 2).expand(n, 2)
+    return rearrange(torch.tensor(ids), "(pair answer) -> pair answer", answer=2).expand(n, 2)

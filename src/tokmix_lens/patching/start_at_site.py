@@ -15,7 +15,7 @@ from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.threads import only_in_this_thread, this_thread
 
 
-class Resumer:
+class FromSite:
     """Runs one model from any site on. The blocks below it pass the stream along and compute nothing."""
 
     def __init__(self, host: Host) -> None:
@@ -31,11 +31,10 @@ class Resumer:
         """Within this, this thread's passes go on from `site` with `stream`, whatever their tokens."""
         host = self._host
         skipped = 0 if site == "embed" else host.n_layers if site == "final" else int(site) + 1
+        replay = partial(self._replay, this_thread(), stream)
         with ExitStack() as stack:
             for block in host.blocks[:skipped]:
-                stack.enter_context(
-                    host.override(block, "forward", partial(self._replay, this_thread(), stream))
-                )
+                stack.enter_context(host.override(block, "forward", replay))
             if isinstance(site, str):
                 stack.enter_context(host.tap(site, lambda given: stream.to(given)))
             else:  # After anyone's hooks on that block, which have acted on this stream once already.

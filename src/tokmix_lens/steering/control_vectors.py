@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import check_flags
-from tokmix_lens.core.messages import listing
+from tokmix_lens.core.messages import argument, listing
 from tokmix_lens.core.model_names import last_name, shareable_name
 from tokmix_lens.core.site import parse_site
 from tokmix_lens.models.attach import host_of
@@ -42,8 +41,7 @@ def to_gguf(
     Args:
         directions: One, or a list with one for each block. llama.cpp can't steer block 0.
         path: A `.gguf` file.
-        alpha: As in `Direction.steer`. It is built in, and llama.cpp's own scale multiplies it.
-        units: As in `Direction.steer`.
+        alpha: With `units`, as in `Direction.steer`. It is built in, and llama.cpp's own scale multiplies it.
         model: Needed only for a direction that has not been measured on its model at its site.
         overwrite: Replace a file that is there.
     """
@@ -52,7 +50,6 @@ def to_gguf(
     target, saved, vectors = Path(path).expanduser(), {}, {}
     if target.suffix.lower() != ".gguf":
         raise ValueError(f"A control vector's name must end in .gguf, but is {target}.")
-    check_flags(overwrite=overwrite)
     saving.check_free(target, overwrite)
     listed = as_directions(directions)
     for direction in listed:
@@ -67,40 +64,32 @@ def to_gguf(
             )
         if units == "norm" and (origin is None or origin.typical_norm is None):
             raise ValueError(
-                "alpha is relative to a norm that this direction does not know. Pass model=, or units='raw'."
+                f"alpha is relative to a norm that this direction does not know. Pass {argument('model')}, "
+                f"or {argument('units', 'raw')}."
             )
         if listed[0].origin and direction.origin:
             direction.origin.check_model(listed[0].origin, "One of these directions", "Export them apart.")
         if len(direction.vector) != len(listed[0].vector) or not alpha:
             raise ValueError("Wanted directions of one width, and an alpha that is not 0.")
         vectors[site] = hook.edit.change(torch.zeros(1), None, origin).detach()
-        scale = float(
-            vectors[site] @ direction.vector.detach().cpu() / direction.vector.detach().square().sum()
-        )
-        scaled = None if direction.tokens is None else (direction * scale).tokens
-        saved[site] = (
-            Direction(vectors[site], site, origin=origin, name=direction.name, tokens=scaled)
-            .to_saved()
-            .fields
-        )
+        own = direction.vector.detach().cpu()
+        scale = float(vectors[site] @ own / own.square().sum())
+        tokens = None if direction.tokens is None else (direction * scale).tokens
+        scaled = Direction(vectors[site], site, origin=origin, name=direction.name, tokens=tokens)
+        saved[site] = scaled.to_saved().fields
 
+    hint = last_name(shareable_name(listed[0].origin.model)) if listed[0].origin else "unknown"
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(Path(folder) / "draft", "controlvector")
-        writer.add_string(
-            "controlvector.model_hint",
-            last_name(shareable_name(listed[0].origin.model)) if listed[0].origin else "unknown",
-        )
+        writer.add_string("controlvector.model_hint", hint)
         writer.add_uint32("controlvector.layer_count", len(vectors))
         writer.add_string(_OURS, json.dumps({"format_version": saving.FORMAT_VERSION, "sites": saved}))
         for site in sorted(vectors):
             writer.add_tensor(f"direction.{site}", vectors[site].numpy())
-        for step in (
-            writer.write_header_to_file,
-            writer.write_kv_data_to_file,
-            writer.write_tensors_to_file,
-            writer.close,
-        ):
-            step()
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
         saving.write_guarded(target, (Path(folder) / "draft").read_bytes(), overwrite)
     return target
 
@@ -133,11 +122,8 @@ def from_gguf(path: Path, model: Any) -> Direction | list[Direction]:
         if not vector.any():  # It adds nothing.
             continue
         if match[1] in known:
-            directions.append(
-                Direction.from_saved(
-                    saving.Saved("direction", known[match[1]], {"vector": torch.from_numpy(vector)}), model
-                )
-            )
+            saved = saving.Saved("direction", known[match[1]], {"vector": torch.from_numpy(vector)})
+            directions.append(Direction.from_saved(saved, model))
         else:
             site = parse_site(int(match[1]), None if model is None else host_of(model).n_layers)
             directions.append(Direction(vector, site, model=model, name=path.stem))

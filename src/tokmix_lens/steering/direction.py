@@ -1,8 +1,7 @@
 """A direction in the residual stream, and the hooks that it makes."""
 
-import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
@@ -17,10 +16,10 @@ from torch import Tensor, nn
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.capturing.capture import capture
 from tokmix_lens.core import saving
-from tokmix_lens.core.checks import check_choice
-from tokmix_lens.core.messages import listing
+from tokmix_lens.core.messages import argument, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
+from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.core.views import Summarised, View, chips, fragment, place
 from tokmix_lens.hooks.hook import Edit, Hook, placed
@@ -29,7 +28,7 @@ from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside, bind
 from tokmix_lens.models.origins import site_origins
 from tokmix_lens.models.tokenising import Texts
-from tokmix_lens.steering.edits import SetComponent, Steer, axis
+from tokmix_lens.steering.edits import SetComponent, Steer, axis, finite_number
 from tokmix_lens.steering.patch_sources import Source
 from tokmix_lens.steering.token_weights import reweight
 
@@ -97,7 +96,8 @@ class Direction(Summarised, nn.Module):
                 "vector must be finite and point somewhere, but is zero to the model, NaN or infinite."
             )
         self.vector = nn.Parameter(values, requires_grad=False)
-        self.origin, self.name, self.tokens = origin, name, tokens
+        self.origin, self.name = origin, name
+        self.tokens = None if tokens is None else of_kind("tokens", tokens.copy(deep=False))
 
     def steer(
         self,
@@ -115,38 +115,29 @@ class Direction(Summarised, nn.Module):
         `units="raw"` it is a plain length, and with `"vector"` a multiple of the vector as it is. It may be
         negative, or a tensor that takes gradients, with one strength or one for each text.
         """
-        check_choice("units", units, ("norm", "raw", "vector"))
-        edit = Steer(self, alpha if _is_one_each(alpha) else _number("alpha", alpha), units)
-        return self._hook(edit, Positions(positions, include_first), site, transfer)
+        return self._hook(Steer(self, alpha, units), Positions(positions, include_first), site, transfer)
 
     def steer_at(
-        self, sites: Iterable[Site], alpha: float | Float[Tensor, ""] = 4.0, **options: Any
+        self,
+        sites: Iterable[Site],
+        alpha: float | Float[Tensor, ""] = 4.0,
+        *,
+        units: str = "norm",
+        positions: PositionsLike = "all",
+        include_first: bool = True,
     ) -> list[Hook]:
         """A `steer` hook at each of several blocks. Each adds `alpha` in its site's unit, so they pile up."""
         if isinstance(sites, str) or not isinstance(sites, Iterable):
             raise TypeError(f"sites must be a list, such as [5, 6, 7], but is {sites!r}. For one, use steer.")
-        edit = self.steer(alpha, site=0, transfer=True, **options)
-        places = dict(map(self.place_at, sites))
-        return [Hook(edit.edit, site, edit.positions, origin) for site, origin in places.items()]
+        edit, tokens = Steer(self, alpha, units), Positions(positions, include_first)
+        return [Hook(edit, site, tokens, origin) for site, origin in dict(map(self._moved_to, sites)).items()]
 
     def at(self, site: Site) -> "Direction":
         """The same vector at another block of the same model."""
-        site, origin = self.place_at(site)
+        site, origin = self._moved_to(site)
         moved = Direction(self.vector, site, origin=origin, name=self.name, tokens=self.tokens)
         moved.explained, moved.chance = self.explained, self.chance
         return moved
-
-    def place_at(self, site: Site) -> tuple[Site, Origin | None]:
-        """A site's one spelling, and this direction's origin once it is moved there."""
-        site = parse_site(site, self.origin.n_layers if self.origin else None)
-        if site == self.site or self.origin is None:
-            return site, self.origin
-        if "final" in (site, self.site):
-            raise ValueError(
-                "'final' has other coordinates than the blocks, so a direction can't move between them. Make "
-                "it there, from activations or with model=."
-            )
-        return site, replace(self.origin, site=site, typical_norm=None, stream_fingerprint=())
 
     def reweighted(self, factors: Mapping[str | int, float], head: Unembedding) -> "Direction":
         """This mixture with some tokens' weights multiplied. Name them as `.tokens` shows them, or by id."""
@@ -168,7 +159,7 @@ class Direction(Summarised, nn.Module):
         transfer: bool = False,
     ) -> Hook:
         """A hook that sets the score along this direction to `to`: the mean score, for a mean ablation."""
-        edit = SetComponent(self, "ablate", float(_number("to", to)))
+        edit = SetComponent(self, "ablate", float(finite_number("to", to)))
         return self._hook(edit, Positions(positions, include_first), site, transfer)
 
     def patch(
@@ -187,9 +178,8 @@ class Direction(Summarised, nn.Module):
         `[batch, d_model]`, patch the last token unless `positions` says otherwise. A tensor
         `[batch, pos, d_model]` is laid out like the padded prompts.
         """
-        rows = Source(
-            source, None if transfer else self._origin_for(source), len(self.vector), positions, include_first
-        )
+        origin = None if transfer else self._origin_for(source)
+        rows = Source(source, origin, len(self.vector), positions, include_first)
         return self._hook(SetComponent(self, "patch", rows), rows.positions, site, transfer)
 
     def forward(self, x: Activations | Float[Tensor, "*batch d_model"]) -> Float[Tensor, "*batch"]:
@@ -199,12 +189,46 @@ class Direction(Summarised, nn.Module):
         return rows @ axis(self.vector.to(rows), origin)
 
     @attached_hooks_aside()
-    def token_scores(self, model: Any, texts: Texts, **options: Any) -> pd.DataFrame:
-        """A row for each token, with `text`, `position`, `token` and `score`. Options go to `capture`."""
+    def token_scores(
+        self,
+        model: Any,
+        texts: Texts,
+        *,
+        like: Any = None,
+        chat: bool = False,
+        bos: bool | None = None,
+        max_length: int | None = None,
+        include_first: bool = False,
+        pack: str | None = None,
+        max_tokens: int | None = None,
+        text: str | None = None,
+        encoding: str = "utf-8-sig",
+        hooks: Sequence[Hook] = (),
+        batch_tokens: int | None = None,
+        progress: bool = True,
+    ) -> pd.DataFrame:
+        """A row for each token, with `text`, `position`, `token` and `score`. See `capture` for keywords."""
         self.check(model)
-        if options.get("like") is None:  # A text that fits the context is read in one window.
-            options.setdefault("max_length", host_of(model).n_ctx)
-        acts = capture(model, texts, self._site(None), pool="tokens", **options)
+        if like is None and max_length is None:  # A text that fits the context is read in one window.
+            max_length = host_of(model).n_ctx
+        acts = capture(
+            model,
+            texts,
+            self._site(None),
+            pool="tokens",
+            like=like,
+            chat=chat,
+            bos=bos,
+            max_length=max_length,
+            include_first=include_first,
+            pack=pack,
+            max_tokens=max_tokens,
+            text=text,
+            encoding=encoding,
+            hooks=hooks,
+            batch_tokens=batch_tokens,
+            progress=progress,
+        )
         labels = host_of(model).vocabulary.table(acts.rows["token_id"])["token"]
         return acts.rows.assign(token=labels, score=self(acts).detach().numpy())
 
@@ -213,7 +237,7 @@ class Direction(Summarised, nn.Module):
         bind(host_of(model), self.steer(site=0 if self.site is None else None))
 
     def check_alike(self, other: "Direction", remedy: str) -> None:
-        """Refuse a direction whose vector is in other coordinates."""
+        # Refuses a direction whose vector is in other coordinates.
         if self.origin and other.origin:
             other.origin.check_place(self.origin, "The second direction", remedy)
             if self.origin.conversion_from(other.origin):
@@ -281,11 +305,6 @@ class Direction(Summarised, nn.Module):
         return saving.Saved("direction", fields, {"vector": self.vector})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, model: Any = None) -> "Direction":
-        """Read a saved direction. `model` is attached, and refused if the direction does not belong to it."""
-        return cls.from_saved(saving.read(path, "direction"), model)
-
-    @classmethod
     def from_saved(cls, saved: saving.Saved, model: Any = None) -> "Direction":
         _, fields, tensors = saved
         origin, tokens = fields["origin"] and Origin.from_json(fields["origin"]), fields["tokens"]
@@ -314,20 +333,30 @@ class Direction(Summarised, nn.Module):
             signed = zip(self.tokens["token"], self.tokens["weight"], strict=True)
             parts.append(f"tokens=[{listing(('+' if w > 0 else '-') + token for token, w in signed)}]")
         if self.explained is not None:
-            parts.append(
-                f"explained={self.explained:.1%}" + (f" (chance {self.chance:.1%})" if self.chance else "")
-            )
+            chance = f" (chance {self.chance:.1%})" if self.chance else ""
+            parts.append(f"explained={self.explained:.1%}{chance}")
         return ", ".join(filter(None, parts))
+
+    def _moved_to(self, site: Site) -> tuple[Site, Origin | None]:
+        """A site's one spelling, and this direction's origin once it is moved there."""
+        site = parse_site(site, self.origin.n_layers if self.origin else None)
+        if site == self.site or self.origin is None:
+            return site, self.origin
+        if "final" in (site, self.site):
+            raise ValueError(
+                "'final' has other coordinates than the blocks, so a direction can't move between them. Make "
+                f"it there, from activations or with {argument('model')}."
+            )
+        return site, replace(self.origin, site=site, typical_norm=None, stream_fingerprint=())
 
     def _scaled(self, factor: float, name: str | None) -> "Direction":
         tokens = None if self.tokens is None else self.tokens.assign(weight=self.tokens["weight"] * factor)
         return Direction(self.vector * factor, self.site, origin=self.origin, name=name, tokens=tokens)
 
     def _hook(self, edit: Edit, positions: Positions, site: Site | None, transfer: bool) -> Hook:
-        home, origin = (self.site, self.origin) if transfer else self.place_at(self._site(site))
-        return placed(
-            edit, positions, self._site(site) if home is None else home, origin, site, transfer, "direction"
-        )
+        home, origin = (self.site, self.origin) if transfer else self._moved_to(self._site(site))
+        home = self._site(site) if home is None else home
+        return placed(edit, positions, home, origin, site, transfer, "direction")
 
     def _site(self, given: Site | None) -> Site:
         if self.site is None and given is None:
@@ -335,17 +364,4 @@ class Direction(Summarised, nn.Module):
         return given if self.site is None else self.site  # type: ignore[return-value]
 
     def _origin_for(self, x: Any) -> Origin | None:
-        return self.place_at(x.site)[1] if self.site is None and isinstance(x, Activations) else self.origin
-
-
-def _is_one_each(alpha: Any) -> bool:
-    return isinstance(alpha, Tensor) and alpha.ndim == 1 and len(alpha) > 1 and bool(alpha.isfinite().all())
-
-
-def _number(name: str, value: Any) -> Any:
-    """One finite number. A tensor stays one, so that it can take gradients."""
-    if isinstance(value, Tensor) and value.numel() == 1 and value.isfinite().all():
-        return value
-    if isinstance(value, Real) and math.isfinite(value):
-        return float(value)
-    raise ValueError(f"{name} must be one finite number, but is {value!r}.")
+        return self._moved_to(x.site)[1] if self.site is None and isinstance(x, Activations) else self.origin

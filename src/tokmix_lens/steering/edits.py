@@ -1,12 +1,15 @@
 """The tensor arithmetic of steering, ablating and patching along one vector."""
 
+import math
 import warnings
+from numbers import Real
 from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.hooks.hook import Edit, Stream
 from tokmix_lens.hooks.positions import by_row
@@ -23,6 +26,15 @@ def axis(vector: Float[Tensor, "d_model"], origin: Origin | None) -> Float[Tenso
     return vector / vector.norm()
 
 
+def finite_number(name: str, value: Any) -> Any:
+    """One finite number. A tensor stays one, so that it can take gradients."""
+    if isinstance(value, Tensor) and value.numel() == 1 and value.isfinite().all():
+        return value
+    if isinstance(value, Real) and math.isfinite(value):
+        return float(value)
+    raise ValueError(f"{name} must be one finite number, but is {value!r}.")
+
+
 class _AlongVector(Edit):
     """An edit that reads its direction's vector at each pass, so that gradients reach it."""
 
@@ -31,8 +43,7 @@ class _AlongVector(Edit):
         self.verb, self.width = verb, len(direction.vector)
 
     def check_convertible(self, origin: Origin) -> None:
-        normalised = self.direction.vector.detach().float().cpu() / torch.tensor(origin.gain)
-        if origin.norm == "layer" and normalised.mean().abs() > 1e-4 * normalised.std():
+        if not origin.has_counterpart(self.source.vector):
             raise ValueError(
                 f"This direction was made at 'final' on {origin.processing} weights, and part of it has no "
                 f"counterpart under this model's weight processing. Use {origin.processing} weights, or fit "
@@ -45,8 +56,11 @@ class Steer(_AlongVector):
 
     def __init__(self, direction: Any, alpha: float | Float[Tensor, "*texts"], units: str) -> None:
         super().__init__(direction, "steer")
-        self.alpha, self.units = alpha, units
-        self.needs_grid = self._inspected = isinstance(alpha, Tensor) and alpha.numel() > 1
+        check_choice("units", units, ("norm", "raw", "vector"))
+        one_each = isinstance(alpha, Tensor) and alpha.ndim == 1 and len(alpha) > 1 and alpha.isfinite().all()
+        self.alpha: Any = alpha if one_each else finite_number("alpha", alpha)
+        self.units = units
+        self.needs_grid = self._inspected = bool(one_each)
 
     def change(
         self, stream: Stream, grid: Grid | None, origin: Origin | None
@@ -54,9 +68,9 @@ class Steer(_AlongVector):
         length = self.alpha.to(stream) if isinstance(self.alpha, Tensor) else self.alpha
         if self.needs_grid:
             assert grid is not None
-            length = by_row(length, grid, "alpha")[:, None, None]  # type: ignore[arg-type]
+            length = by_row(length, grid, "alpha")[:, None, None]
         if self.units == "vector":
-            return self.direction.vector.to(stream) * length
+            return self.source.vector.to(stream) * length
         if self.units == "norm":
             if origin is None or origin.typical_norm is None:
                 raise ValueError(
@@ -64,7 +78,7 @@ class Steer(_AlongVector):
                     "Use add_hook(hook), or pass units='raw'."
                 )
             length = length * (origin.typical_norm / STEPS_PER_NORM)
-        vector = self.direction.vector.to(stream)
+        vector = self.source.vector.to(stream)
         return vector * (length / vector.norm())
 
     def inspect(self, before: Stream, after: Stream, change: Tensor) -> None:
@@ -97,7 +111,7 @@ class SetComponent(_AlongVector):
             self.target.check_convertible()
 
     def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Stream:
-        unit = axis(self.direction.vector.to(stream), origin)
+        unit = axis(self.source.vector.to(stream), origin)
         now = (stream * unit).sum(dim=-1)  # A matrix product would drop to half precision under autocast.
         if not isinstance(self.target, Source):
             return (self.target - now)[..., None] * unit

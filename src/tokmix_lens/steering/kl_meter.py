@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tokmix_lens.core.reading import Reading
-from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.hooks.hook import Hook, as_hooks
 from tokmix_lens.hooks.token_grid import Pass
 from tokmix_lens.models.attach import hooked_for_call, host_of
 from tokmix_lens.models.batches import apply_head, batches, head_inputs
@@ -37,22 +37,14 @@ class Meter:
     model writes, greedily, if there is none. `hooks` act on both sides.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        texts: Texts = None,
-        *,
-        chat: bool = False,
-        bos: bool = True,
-        hooks: Sequence[Hook] = (),
-    ) -> None:
-        self._model, self._host, self._chat, self._bos = model, host_of(model), chat, bos
+    def __init__(self, model: Any, texts: Texts, reading: Reading, hooks: Sequence[Hook] = ()) -> None:
+        self._model, self._host, self._reading = model, host_of(model), reading
         self._hooks = as_hooks(hooks)
         if texts is None:
             texts = files("tokmix_lens.data").joinpath("neutral.txt").read_text(encoding="utf-8").splitlines()
         self._items = checked_items(self._host, texts)
         self._replies: list[list[int]] | None = None
-        if encode(self._host, self._items, Reading(chat=chat, bos=bos)).has_chat:
+        if encode(self._host, self._items, reading).has_chat:
             self._items, self._replies = self._prompts_and_replies()
         self._texts = self._tokenised("")
         if not any(text.n_scored for text in self._texts):
@@ -67,9 +59,8 @@ class Meter:
         hooks = as_hooks(hooks)
         generating = any(hook.positions.name == "generated" for hook in (*self._hooks, *hooks))
         clean, kept = self._unhooked(generating)
-        moved, touched = self._head_inputs(
-            self._tokenised(prefix) if prefix else self._texts, hooks, generating
-        )
+        texts = self._tokenised(prefix) if prefix else self._texts
+        moved, touched = self._head_inputs(texts, hooks, generating)
         # Hooks that touch no scored token, as on a chat's prompt, show in those that follow.
         counted = touched.nonzero()[:, 0] if touched.any() else torch.arange(len(moved))
         total = 0.0
@@ -84,7 +75,11 @@ class Meter:
             if not isinstance(item, str) and len(item) > 1 and item[-1]["role"] == "assistant":
                 prompts[i], replies[i] = item[:-1], content_of(item[-1])
         if open_ended := [i for i in range(len(prompts)) if i not in replies]:
-            options: dict[str, Any] = {"chat": self._chat, "bos": self._bos, "hooks": self._hooks}
+            options: dict[str, Any] = {
+                "chat": self._reading.chat,
+                "bos": self._reading.bos,
+                "hooks": self._hooks,
+            }
             asked = [prompts[i] for i in open_ended]
             written = generate(self._model, asked, max_new_tokens=_REPLY_TOKENS, **options)
             replies |= dict(zip(open_ended, written, strict=True))
@@ -93,13 +88,14 @@ class Meter:
     def _tokenised(self, prefix: str) -> list[_Text]:
         limit = self._host.n_ctx
         if self._replies is None:
-            rows = encode(self._host, self._items, Reading(bos=self._bos)).rows
+            rows = encode(self._host, self._items, self._reading).rows
             before = self._ids(prefix) if prefix else []
-            return [_Text(row[: self._bos] + before + row[self._bos :], len(row) - 1) for row in rows]
+            start = int(self._reading.bos)
+            return [_Text(row[:start] + before + row[start:], len(row) - 1) for row in rows]
         asked = prefixed(self._host, self._items, prefix)
         replies = [reply[: limit and limit // 2] for reply in self._replies]
         room = limit and limit - max(map(len, replies))
-        rows = encode(self._host, asked, Reading(chat=self._chat, bos=self._bos, max_length=room)).rows
+        rows = encode(self._host, asked, replace(self._reading, max_length=room)).rows
         return [_Text(row + reply, len(reply) + 1) for row, reply in zip(rows, replies, strict=True)]
 
     def _ids(self, text: str) -> list[int]:
@@ -107,12 +103,9 @@ class Meter:
 
     def _prompt_length(self, text: _Text, generating: bool) -> int:
         """A plain text is all prompt, unless a hook waits for generation: then only its opening word is."""
-        plain = self._replies is None
-        return (
-            len(text.ids)
-            if plain and not generating
-            else min(len(text.ids), len(text.ids) - text.n_scored + 1)
-        )
+        if self._replies is None and not generating:
+            return len(text.ids)
+        return min(len(text.ids), len(text.ids) - text.n_scored + 1)
 
     def _unhooked(self, generating: bool) -> tuple[Tensor, Tensor | None]:
         """The head's inputs without the measured hooks and, if they fit in memory, the log-probabilities."""
@@ -134,7 +127,6 @@ class Meter:
         with hooked_for_call(self._model, self._hooks, hooks), self._host.evaluating():
             for tokens, prompt in batches(self._host, [text.ids for text in texts], "right", None):
                 prompt = replace(prompt, lengths=lengths)
-                assert prompt.rows is not None
                 grid = Pass(prompt, 0, (len(tokens.ids), prompt.width), tokens.mask).grid(tokens.ids.device)
                 chosen = torch.zeros_like(grid.real)
                 for hook in hooks:
@@ -150,15 +142,6 @@ class Meter:
     def _log_probs(self, rows: Float[Tensor, "n d_head"]) -> Float[Tensor, "n vocab"]:
         with self._host.evaluating():
             return apply_head(self._host, rows).log_softmax(dim=1)
-
-
-def as_hooks(given: Any) -> list[Hook]:
-    """One hook, or a list of hooks and of such lists, as a flat list."""
-    if isinstance(given, list | tuple):
-        return [hook for each in given for hook in as_hooks(each)]
-    if not isinstance(given, Hook | None):
-        raise TypeError(f"Wanted a Hook, such as direction.steer(alpha=4), but got a {type(given).__name__}.")
-    return [] if given is None else [given]
 
 
 def are_rendered(host: Host, texts: Sequence[Any]) -> bool:

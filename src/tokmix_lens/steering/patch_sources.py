@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tokmix_lens.activations.rows import Activations, read_rows
 from tokmix_lens.core.checks import check_finite
+from tokmix_lens.core.messages import argument
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.hooks.positions import Positions, PositionsLike, by_column, by_row
 from tokmix_lens.hooks.token_grid import Grid
@@ -56,7 +57,7 @@ class Source:
             if window and position.max() >= window:
                 raise ValueError(
                     f"{_WHAT} has a text that was split into windows of {window} tokens, and the patched run "
-                    "reads it in one. Capture it with pack='end'."
+                    f"reads it in one. Capture it with {argument('pack', 'end')}."
                 )
             self.lookup = torch.full((int(text.max()) + 1, int(position.max()) + 1), -1)
             self.lookup[text, position] = torch.arange(len(rows))
@@ -83,9 +84,8 @@ class Source:
 
     def _by_token(self, grid: Grid, lookup: Tensor) -> Int[Tensor, "batch ..."]:
         grid.require_ends()
-        length = ((lookup >= 0) * torch.arange(1, lookup.shape[1] + 1, device=lookup.device)).amax(
-            dim=1, keepdim=True
-        )
+        ends = torch.arange(1, lookup.shape[1] + 1, device=lookup.device)
+        length = ((lookup >= 0) * ends).amax(dim=1, keepdim=True)
         if self.positions.name == "last":
             return lookup.gather(1, length - 1)
         if (unequal := (length != grid.prompt_length)[:, 0]).any():

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
-from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.core.reading import Reading
+from tokmix_lens.hooks.hook import Hook, as_hooks
 from tokmix_lens.hooks.positions import PositionsLike
 from tokmix_lens.models.generation import generate
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.tokenising import Texts, as_list
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.steering.kl_meter import Meter, as_hooks
+from tokmix_lens.steering.kl_meter import Meter
 
 Steerable = Direction | Sequence[Direction]
 _LARGEST_ALPHA = 1024.0
@@ -29,7 +29,7 @@ def kl(
 ) -> float:
     """How far hooks move next-token predictions: the mean KL, in nats, over the tokens that they act on.
 
-    Attached hooks are set aside.
+    Attached hooks are set aside. `bos` is as in `capture`.
 
     Args:
         model: A model from any host.
@@ -38,9 +38,8 @@ def kl(
             `positions="generated"`, all that follows its opening word counts as generated.
         chat: Take each text as a user's turn, and score the reply that the model writes to it. Conversations
             are always scored on their last reply, or on the model's if they end without one.
-        bos: As in `capture`.
     """
-    return Meter(model, texts, chat=chat, bos=bos).kl(hooks)
+    return Meter(model, texts, Reading(chat=chat, bos=bos)).kl(hooks)
 
 
 @attached_hooks_aside()
@@ -64,9 +63,8 @@ def calibrate(
     Example:
         `model.add_hook(joy.steer(calibrate(model, joy, kl=0.2)))`
     """
-    return strength_for(Meter(model, texts, chat=chat, bos=bos, hooks=hooks), direction, kl, sign, positions)[
-        0
-    ]
+    meter = Meter(model, texts, Reading(chat=chat, bos=bos), hooks)
+    return strength_for(meter, direction, kl, sign, positions)[0]
 
 
 def strength_for(
@@ -79,7 +77,7 @@ def strength_for(
         )
     start = 4 * math.sqrt(kl / 0.15) / len(as_directions(directions))
     size, cost = _solve(
-        lambda size: meter.kl(steering_hooks(directions, sign * size, positions=positions)), float(kl), start
+        lambda size: meter.kl(steering_hooks(directions, sign * size, positions)), float(kl), start
     )
     return sign * size, cost
 
@@ -92,19 +90,43 @@ def sweep_strengths(
     alphas: Sequence[float],
     *,
     units: str = "norm",
-    **options: Any,
+    max_new_tokens: int = 20,
+    hooks: Sequence[Hook] = (),
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int = 0,
+    use_cache: bool = True,
+    chat: bool = False,
+    bos: bool = True,
+    max_length: int | None = None,
+    batch_tokens: int | None = None,
 ) -> pd.DataFrame:
     """Continue each prompt at each strength: a row for each `prompt` and `alpha`, with its `continuation`.
 
     It gives what a `generate` call for each strength would, but runs them in the same batches. Attached
-    hooks are set aside. The options go to `generate`.
+    hooks are set aside. The other keywords are those of `generate`.
     """
     starts, strengths = as_list(prompts), list(dict.fromkeys(np.atleast_1d(alphas).tolist()))
     if not strengths:
         raise ValueError("alphas is empty. Give at least one strength, such as alphas=[0, 4].")
     each = torch.tensor(strengths, dtype=torch.float64).repeat_interleave(len(starts))
-    hooks = [*as_hooks(options.pop("hooks", ())), *steering_hooks(direction, each, units=units)]
-    endings = generate(model, starts, hooks=hooks, copies=len(strengths), **options)
+    endings = generate(
+        model,
+        starts,
+        max_new_tokens=max_new_tokens,
+        hooks=as_hooks([hooks, [one.steer(each, units=units) for one in as_directions(direction)]]),
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        copies=len(strengths),
+        use_cache=use_cache,
+        chat=chat,
+        bos=bos,
+        max_length=max_length,
+        batch_tokens=batch_tokens,
+    )
     rows = [
         (p, alpha, endings[j * len(starts) + i])
         for i, p in enumerate(starts)
@@ -124,9 +146,9 @@ def as_directions(given: Steerable) -> list[Direction]:
     return listed  # type: ignore[return-value]
 
 
-def steering_hooks(directions: Steerable, alpha: float | Tensor, **options: Any) -> list[Hook]:
+def steering_hooks(directions: Steerable, alpha: float, positions: PositionsLike = "all") -> list[Hook]:
     """A hook for each direction, at its own site."""
-    return [direction.steer(alpha, **options) for direction in as_directions(directions)]
+    return [direction.steer(alpha, positions=positions) for direction in as_directions(directions)]
 
 
 def _solve(cost: Callable[[float], float], budget: float, size: float) -> tuple[float, float]:

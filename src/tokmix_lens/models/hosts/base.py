@@ -1,4 +1,4 @@
-"""What every host provides, and what they all do alike."""
+"""A host adapts one library's models: where their parts are, and how to run them. This is their base."""
 
 import functools
 import weakref
@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -18,20 +18,18 @@ from tokmix_lens.core.vocabulary import Vocabulary
 from tokmix_lens.hooks.hook import Stream, stream_of, with_stream
 from tokmix_lens.models.hosts.compile_and_peft import is_adapted, response
 from tokmix_lens.models.pass_tracker import Generation, Tracker
+from tokmix_lens.models.removable import Removable
 from tokmix_lens.models.threads import REWIRING, Lock, only_in_this_thread
-
-if TYPE_CHECKING:
-    from tokmix_lens.models.hosts.method_overrides import Override
 
 Tap = Callable[[Stream], Stream | None]
 
 
 @dataclass(eq=False)
-class Tapped:
+class TorchHook(Removable):
     """A torch hook of ours, with the overrides that make sure that it is called."""
 
     hook: RemovableHandle
-    overrides: "list[Override]"
+    overrides: list[Removable]
 
     @property
     def id(self) -> int:
@@ -52,12 +50,6 @@ class Tapped:
             while self.overrides:
                 self.overrides.pop().remove()
 
-    def __enter__(self) -> "Tapped":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self.remove()
-
 
 class Host(ABC):
     """One attached model: where its parts are, and how to run it.
@@ -71,15 +63,13 @@ class Host(ABC):
         self._model = weakref.ref(model)
         self.tracker = Tracker()
         self.given_tokenizer: Any = None
-        self.slots: tuple[Any, ...] = ()
-        self.readers: list[Tapped] = []
         self.measured: dict[Any, Any] = {}
+        """The origins that have been measured, kept until the weights change."""
         self.lock = Lock()
         """Held for what only one thread at a time may do with the model, such as measuring it."""
         self._n_evaluating = 0
         self._were_training: list[nn.Module] = []
         self._vocabulary: tuple[Any, Vocabulary] | None = None
-        self._watchers: list[Tapped | Override] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_model": self.model, "_vocabulary": None}
@@ -100,11 +90,8 @@ class Host(ABC):
 
     @property
     def tokenizer(self) -> Any:
-        return (
-            self.given_tokenizer
-            if self.given_tokenizer is not None
-            else getattr(self.model, "tokenizer", None)
-        )
+        own = getattr(self.model, "tokenizer", None)
+        return own if self.given_tokenizer is None else self.given_tokenizer
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -173,7 +160,7 @@ class Host(ABC):
         """The norm whose output is the head's input, if there is one."""
 
     @abstractmethod
-    def tap_head(self, tap: Tap) -> Tapped:
+    def tap_head(self, tap: Tap) -> TorchHook:
         """Tap the head's input in this thread, after every site. Here alone its shape may change."""
 
     @abstractmethod
@@ -196,21 +183,21 @@ class Host(ABC):
 
     @abstractmethod
     def block_parts(self, index: int) -> dict[str, list[Any]]:
-        """A block's linear layers or `[d_in, d_out]` matrices, and its norms, as `weights.py` names them."""
+        """A block's linear layers or `[d_in, d_out]` matrices, and its norms, by their part of the block."""
 
     @abstractmethod
     def hookable(self) -> list[nn.Module]:
         """The modules on which users put hooks of their own."""
 
     @abstractmethod
-    def _watch(self) -> "list[Tapped | Override]":
-        """Start reporting passes to the tracker."""
+    def watch_passes(self) -> list[Removable]:
+        """Report passes to the tracker, until what is returned is removed."""
 
-    def tap(self, site: Site, tap: Tap) -> Tapped:
+    def tap(self, site: Site, tap: Tap) -> TorchHook:
         """Call `tap` on the stream at a site, in this thread. Anything that it returns takes its place."""
         return self.tap_all_threads(site, only_in_this_thread(tap))
 
-    def tap_all_threads(self, site: Site, tap: Tap) -> Tapped:
+    def tap_all_threads(self, site: Site, tap: Tap) -> TorchHook:
         """`tap`, for the passes of every thread."""
         if site == "final" and self.final_norm is None:
             raise ValueError(
@@ -218,7 +205,7 @@ class Host(ABC):
             )
         return self.hook(self.module_at(site), functools.partial(_on_output, tap))
 
-    def hook(self, module: nn.Module, callback: Callable[..., Any], *, before: bool = False) -> Tapped:
+    def hook(self, module: nn.Module, callback: Callable[..., Any], *, before: bool = False) -> TorchHook:
         """Add a torch hook that compiled code can't skip. The model runs uncompiled until it is removed.
 
         A hook `before` the module gets `(module, args, kwargs)`, and one after it `(module, args, output)`.
@@ -229,31 +216,21 @@ class Host(ABC):
             overrides = [self.override(each, "forward") for each in {self.model, self.network, module}]
             if before:
                 call = functools.partial(call_uncompiled, _before, callback)
-                return Tapped(module.register_forward_pre_hook(call, with_kwargs=True), overrides)
-            return Tapped(
-                module.register_forward_hook(functools.partial(call_uncompiled, callback)), overrides
-            )
+                return TorchHook(module.register_forward_pre_hook(call, with_kwargs=True), overrides)
+            call = functools.partial(call_uncompiled, callback)
+            return TorchHook(module.register_forward_hook(call), overrides)
 
-    def enlist(self, site: Site, handle: Tapped, permanent: bool) -> None:
+    def enlist(self, site: Site, handle: TorchHook, permanent: bool) -> None:
         """Make a tap known to the host's own hook management, if it has any."""
         return
 
-    def guard(self, site: Site, handle: Tapped) -> Tapped | None:
+    def guard(self, site: Site, handle: TorchHook) -> TorchHook | None:
         """Make a pass fail if the host has since cut a tap out of the model."""
         return None
 
-    def delist(self, site: Site, handle: Tapped) -> None:
+    def delist(self, site: Site, handle: TorchHook) -> None:
         """Undo `enlist`."""
         return
-
-    def watch(self, wanted: bool) -> None:
-        """Track passes, or stop. While nothing needs positions, the model carries nothing for them."""
-        if wanted and not self._watchers:
-            self._watchers = self._watch()
-        elif not wanted and self._watchers:
-            while self._watchers:
-                self._watchers.pop().remove()
-            self.tracker.forget()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -273,7 +250,7 @@ class Host(ABC):
                 while self._were_training and not self._n_evaluating:
                     self._were_training.pop().training = True
 
-    def override(self, owner: nn.Module, name: str, around: Callable[..., Any] | None = None) -> "Override":
+    def override(self, owner: nn.Module, name: str, around: Callable[..., Any] | None = None) -> Removable:
         """Have a method of this one module run uncompiled, and `around(method, ...)` take its calls."""
         from tokmix_lens.models.hosts.method_overrides import Override
 
@@ -287,10 +264,13 @@ class Host(ABC):
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False), self.evaluating():
             return response(head, torch.eye(weight.shape[1]).to(weight)).T
 
-    def _generate(self, inner: Callable[..., Any], width: int | None, args: Any, kwargs: Any) -> Any:
+    def _generating(
+        self, width: int | None, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Call a library's own `generate` on prompts `width` columns wide, if that is known."""
         stops = _id_set(kwargs["eos_token_id"]) if "eos_token_id" in kwargs else self.stop_ids
         generation = Generation(stops if kwargs.get("stop_at_eos", True) else set(), width)
-        return self.tracker.generating(generation, lambda: inner(*args, **kwargs))
+        return self.tracker.generating(generation, lambda: generate(*args, **kwargs))
 
 
 def weight_of(module: Any) -> Tensor:

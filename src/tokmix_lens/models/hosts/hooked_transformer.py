@@ -1,17 +1,15 @@
 """TransformerLens 3's `HookedTransformer`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tokmix_lens.core.site import Site, hook_name
-from tokmix_lens.models.hosts.base import Tapped
 from tokmix_lens.models.hosts.transformer_lens_base import LensHost
-
-if TYPE_CHECKING:
-    from tokmix_lens.models.hosts.method_overrides import Override
+from tokmix_lens.models.removable import Removable
 
 
 class HookedTransformerHost(LensHost):
@@ -57,13 +55,13 @@ class HookedTransformerHost(LensHost):
         return {
             "attention_norm": [block.ln1],
             "attention_in": [head for weight in heads for head in weight],
-            "attention_out": [weight.flatten(0, 1) for weight in matrices("attn.W_O")],
+            "attention_out": [rearrange(w, "head d_head d -> (head d_head) d") for w in matrices("attn.W_O")],
             "mlp_norm": [getattr(block, "ln2", block.ln1)],
             "mlp_in": matrices("mlp.W_in", "mlp.W_gate"),
             "mlp_out": matrices("mlp.W_out"),
         }
 
-    def _watch(self) -> "list[Tapped | Override]":
+    def watch_passes(self) -> list[Removable]:
         # Every block is watched because start_at_layer can make any of them the first.
         return [
             *self._watch_calls(),
@@ -84,10 +82,6 @@ class HookedTransformerHost(LensHost):
         ids, self._call.ids, self._call.begun = self._call.ids, None, True
         batch, length = args[0].shape[:2]
         entry = kwargs.get("past_kv_cache_entry")
-        self.tracker.begin(
-            (batch, length),
-            0 if entry is None else entry.past_keys.shape[1],
-            self._mask_or_lengths(kwargs.get("attention_mask"), length),
-            ids,
-            self.pad_id,
-        )
+        offset = 0 if entry is None else entry.past_keys.shape[1]
+        mask = self._mask_or_lengths(kwargs.get("attention_mask"), length)
+        self.tracker.begin((batch, length), offset, mask, ids, self.pad_id)

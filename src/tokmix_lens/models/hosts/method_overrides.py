@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch._dynamo.eval_frame import innermost_fn
 
+from tokmix_lens.models.removable import Removable
 from tokmix_lens.models.threads import REWIRING
 
 _uncompiled = torch.compiler.disable(
@@ -27,7 +28,7 @@ def call_uncompiled(callback: Callable[..., Any], /, *args: Any) -> Any:
     return callback(*args)
 
 
-class Override:
+class Override(Removable):
     """Has `around(method, ...)` take a method's calls. Overrides can be removed in any order."""
 
     def __init__(self, owner: nn.Module, name: str, around: Callable[..., Any] | None) -> None:
@@ -42,12 +43,6 @@ class Override:
     def remove(self) -> None:
         with REWIRING:
             self._method.drop(self)
-
-    def __enter__(self) -> "Override":
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        self.remove()
 
 
 class _Method:

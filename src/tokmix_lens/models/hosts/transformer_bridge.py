@@ -3,18 +3,15 @@
 import functools
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from tokmix_lens.core.site import Site
-from tokmix_lens.models.hosts.base import Tapped
 from tokmix_lens.models.hosts.transformer_lens_base import LensHost
 from tokmix_lens.models.hosts.transformers import HuggingFaceHost
-
-if TYPE_CHECKING:
-    from tokmix_lens.models.hosts.method_overrides import Override
+from tokmix_lens.models.removable import Removable
 
 
 class BridgeHost(LensHost, HuggingFaceHost):
@@ -22,9 +19,8 @@ class BridgeHost(LensHost, HuggingFaceHost):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        if not all(hasattr(model, part) for part in ("blocks", "unembed")) or not hasattr(
-            self.network, "get_input_embeddings"
-        ):
+        has_parts = hasattr(model, "blocks") and hasattr(model, "unembed")
+        if not has_parts or not hasattr(self.network, "get_input_embeddings"):
             raise ValueError(
                 f"This bridge wraps {type(self.network).__name__}, and a decoder-only transformers model "
                 "with an LM head is wanted. Boot one with TransformerBridge.boot_transformers."
@@ -96,8 +92,8 @@ class BridgeHost(LensHost, HuggingFaceHost):
             "mlp_out": layers("mlp", "out"),
         }
 
-    def _watch(self) -> "list[Tapped | Override]":
-        return [*HuggingFaceHost._watch(self), *self._watch_calls()]
+    def watch_passes(self) -> list[Removable]:
+        return [*HuggingFaceHost.watch_passes(self), *self._watch_calls()]
 
     def _begin(self, shape: tuple[int, int], offset: int | None, mask: Any, ids: Tensor | None) -> None:
         super()._begin(shape, offset, self._mask_or_lengths(mask, shape[1]), ids)

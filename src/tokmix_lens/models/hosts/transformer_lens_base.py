@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from tokmix_lens.core.site import Site
-from tokmix_lens.models.hosts.base import Host, Tap, Tapped
+from tokmix_lens.models.hosts.base import Host, Tap, TorchHook
+from tokmix_lens.models.removable import Removable
 from tokmix_lens.models.threads import PerThread, only_in_this_thread
-
-if TYPE_CHECKING:
-    from tokmix_lens.models.hosts.method_overrides import Override
 
 
 class _Call(PerThread):
@@ -46,48 +44,48 @@ class LensHost(Host):
     def blocks(self) -> nn.ModuleList:
         return self.model.blocks
 
-    def tap_head(self, tap: Tap) -> Tapped:
-        return self.hook(
-            self.model.unembed.hook_in, only_in_this_thread(lambda point, args, stream: tap(stream))
-        )
+    def tap_head(self, tap: Tap) -> TorchHook:
+        on_point = only_in_this_thread(lambda point, args, stream: tap(stream))
+        return self.hook(self.model.unembed.hook_in, on_point)
 
     def hookable(self) -> list[nn.Module]:
         return [*self.model.hook_dict.values(), *self.blocks]
 
-    def enlist(self, site: Site, handle: Tapped, permanent: bool) -> None:
+    def enlist(self, site: Site, handle: TorchHook, permanent: bool) -> None:
         # HookPoint.add_hook would wrap us in a closure, which a deep copy of the model would share.
         from transformer_lens.hook_points import LensHandle
 
         point: Any = self.module_at(site)
         point.fwd_hooks.append(LensHandle(handle, permanent))
 
-    def guard(self, site: Site, handle: Tapped) -> Tapped:
+    def guard(self, site: Site, handle: TorchHook) -> TorchHook:
         check = functools.partial(self._check_in_place, site, self.module_at(site), handle)
         return self.hook(self.blocks[0], check, before=True)
 
-    def delist(self, site: Site, handle: Tapped) -> None:
+    def delist(self, site: Site, handle: TorchHook) -> None:
         point: Any = self.module_at(site)
         if hasattr(point, "fwd_hooks"):
             point.fwd_hooks[:] = [listed for listed in point.fwd_hooks if listed.hook.id != handle.id]
 
-    def tap_all_threads(self, site: Site, tap: Tap) -> Tapped:
-        if (site != "final" or self.final_norm is not None) and not hasattr(
-            self.module_at(site), "fwd_hooks"
-        ):
+    def tap_all_threads(self, site: Site, tap: Tap) -> TorchHook:
+        exists = site != "final" or self.final_norm is not None
+        if exists and not hasattr(self.module_at(site), "fwd_hooks"):
             raise _spliced(site)
         return super().tap_all_threads(site, tap)
 
-    def _check_in_place(self, site: Site, point: nn.Module, handle: Tapped, *_: Any) -> None:
+    def _check_in_place(self, site: Site, point: nn.Module, handle: TorchHook, *_: Any) -> None:
         if handle.in_place and self.module_at(site) is not point:
             raise _spliced(site)
 
-    def _watch_calls(self) -> "list[Tapped | Override]":
+    def _watch_calls(self) -> list[Removable]:
         # Torch hooks on the root would miss run_with_hooks, which calls forward directly.
-        return [
-            self.override(self.model, "forward", self._around_forward),
-            self.override(self.model, "generate", self._around_lens_generate),
-            self.override(self.model, "generate_stream", self._around_lens_generate),
-        ]
+        generating = functools.partial(self._generating, None)
+        wrappers: dict[str, Any] = {
+            "forward": self._around_forward,
+            "generate": generating,
+            "generate_stream": generating,
+        }
+        return [self.override(self.model, name, around) for name, around in wrappers.items()]
 
     def _around_forward(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = args[0] if args else kwargs.get("input")
@@ -97,18 +95,13 @@ class LensHost(Host):
         finally:
             self._call.texts = None
 
-    def _around_lens_generate(self, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._generate(inner, None, args, kwargs)
-
     def _mask_or_lengths(self, mask: Any, width: int) -> Any:
         """TransformerLens pads a list of strings on the right and makes no mask, so we make one."""
         if mask is not None or self._call.texts is None:
             return mask
         texts, prepend_bos = self._call.texts
-        lengths = torch.tensor(
-            [self.model.to_tokens(text, prepend_bos=prepend_bos).shape[1] for text in texts]
-        )
-        return torch.arange(width) < lengths[:, None]
+        lengths = [self.model.to_tokens(text, prepend_bos=prepend_bos).shape[1] for text in texts]
+        return torch.arange(width) < torch.tensor(lengths)[:, None]
 
 
 def _spliced(site: Site) -> ValueError:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -11,13 +11,11 @@ from torch import Tensor, nn
 
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.site import Site
-from tokmix_lens.models.hosts.base import Host, Tap, Tapped
+from tokmix_lens.models.hosts.base import Host, Tap, TorchHook
 from tokmix_lens.models.hosts.compile_and_peft import unwrap
 from tokmix_lens.models.hosts.gradient_checkpointing import with_hooks_outside
+from tokmix_lens.models.removable import Removable
 from tokmix_lens.models.threads import only_in_this_thread
-
-if TYPE_CHECKING:
-    from tokmix_lens.models.hosts.method_overrides import Override
 
 _LLAMA_LIKE = (
     *("gemma", "gemma2", "gemma3_text", "gpt_oss", "llama", "mistral", "mixtral", "phi3"),
@@ -39,19 +37,20 @@ _LAYER_NAMES = {
     "mlp_in": ("gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "fc_in", "dense_h_to_4h"),
     "mlp_out": ("down_proj", "mlp.c_proj", "fc2", "fc_out", "dense_4h_to_h"),
 }
-_ATTENTION_NORMS = ("input_layernorm", "ln_1", "self_attn_layer_norm", "norm")
-_MLP_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "final_layer_norm")
+_FIRST_NORMS = ("input_layernorm", "ln_1", "self_attn_layer_norm", "norm")
+_SECOND_NORMS = ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2", "final_layer_norm")
+_NORM_NAMES = {"attention_norm": _FIRST_NORMS, "mlp_norm": _SECOND_NORMS + _FIRST_NORMS}
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class HuggingFaceHost(Host):
     """A host whose passes run through a transformers model, wrapped or not."""
 
+    _parameters: tuple[str, ...] = ()
+
     @property
     def n_vocab(self) -> int:
         return self.network.get_input_embeddings().weight.shape[0]
-
-    _parameters: tuple[str, ...] = ()
 
     @property
     def _trunk_parameters(self) -> tuple[str, ...]:
@@ -68,10 +67,8 @@ class HuggingFaceHost(Host):
     @property
     def can_pad_left(self) -> bool:
         # A recurrent state may take padding in, and without position ids only ALiBi is not shifted by it.
-        placed = "position_ids" in self._trunk_parameters or self.network.config.model_type in (
-            "bloom",
-            "mpt",
-        )
+        has_alibi = self.network.config.model_type in ("bloom", "mpt")
+        placed = "position_ids" in self._trunk_parameters or has_alibi
         return placed and not getattr(self.network, "_is_stateful", False)
 
     def new_cache(self, batch: int) -> Any:
@@ -102,8 +99,8 @@ class HuggingFaceHost(Host):
             if any(isinstance(c, nn.ModuleList) and len(c) and c[0] is first for c in module.children())
         )
 
-    def _watch(self) -> "list[Tapped | Override]":
-        watchers: list[Tapped | Override] = [self.hook(self._trunk(), self._on_pass, before=True)]
+    def watch_passes(self) -> list[Removable]:
+        watchers: list[Removable] = [self.hook(self._trunk(), self._on_pass, before=True)]
         if hasattr(type(self.network), "generate"):
             watchers.append(self.override(self.network, "generate", self._around_generate))
             watchers.append(self.override(self.network, "prepare_inputs_for_generation", self._around_step))
@@ -136,7 +133,7 @@ class HuggingFaceHost(Host):
         unwrap(getattr(self.network.prepare_inputs_for_generation, "__self__", None))
         # With chunked prefill or a draft model, the first pass is not the prompt.
         ids = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        return self._generate(inner, ids.shape[1] if isinstance(ids, Tensor) else None, args, kwargs)
+        return self._generating(ids.shape[1] if isinstance(ids, Tensor) else None, inner, *args, **kwargs)
 
 
 class TransformersHost(HuggingFaceHost):
@@ -203,7 +200,7 @@ class TransformersHost(HuggingFaceHost):
         direct = self.model.get_output_embeddings().weight.shape[1] == self.d_model
         return self._part(self._final_norm) if direct else None
 
-    def tap_head(self, tap: Tap) -> Tapped:
+    def tap_head(self, tap: Tap) -> TorchHook:
         on_input = functools.partial(_on_input, only_in_this_thread(tap))
         return self.hook(self.model.get_output_embeddings(), on_input, before=True)
 
@@ -218,17 +215,14 @@ class TransformersHost(HuggingFaceHost):
             for part, names in _LAYER_NAMES.items()
         }
         if self.model.config.model_type in LAYOUTS:  # In others, a norm of such a name may sit elsewhere.
-            for part, names in (
-                ("attention_norm", _ATTENTION_NORMS),
-                ("mlp_norm", _MLP_NORMS + _ATTENTION_NORMS),
-            ):
+            for part, names in _NORM_NAMES.items():
                 parts[part] = [found[f".{name}"] for name in names if f".{name}" in found][:1]
         return parts
 
     def module_at(self, site: Site) -> nn.Module:
         return self.blocks[site] if isinstance(site, int) else self._part(self._final_norm)
 
-    def tap_all_threads(self, site: Site, tap: Tap) -> Tapped:
+    def tap_all_threads(self, site: Site, tap: Tap) -> TorchHook:
         if site == "embed":
             tapped = self.hook(self.blocks[0], functools.partial(_on_input, tap), before=True)
         else:
@@ -280,6 +274,5 @@ def _tokenizer_beside(name: str) -> Any:
     except (OSError, ValueError):
         return None
     # A folder without tokenizer files can load as a tokenizer that has only special tokens.
-    return (
-        tokenizer if tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
-    )
+    usable = tokenizer is not None and len(tokenizer) > len(tokenizer.all_special_ids) + 1
+    return tokenizer if usable else None
