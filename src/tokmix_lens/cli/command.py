@@ -8,11 +8,10 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from tokmix_lens.core.messages import ARGUMENT_WORDING
+from tokmix_lens.core.messages import WORDINGS, as_keyword
 
 STOPPED = 130
 """The exit status after Ctrl-C."""
-_as_keyword = ARGUMENT_WORDING.get()
 
 
 class Command(TyperCommand):
@@ -25,12 +24,12 @@ class Command(TyperCommand):
         wants_json = ctx.params["as_json"]
         if ctx.params.get("out"):  # A shell leaves the tilde in --out=~/x, and the checks need the real path.
             ctx.params["out"] = Path(os.path.expanduser(ctx.params["out"]))
-        earlier = ARGUMENT_WORDING.set(self._as_option)
+        WORDINGS.append(self._as_option)
         try:
             with redirect_stdout(io.StringIO()) if wants_json else nullcontext():
                 result = super().invoke(ctx)
         finally:
-            ARGUMENT_WORDING.reset(earlier)
+            WORDINGS.pop()
         if wants_json and result:
             from tokmix_lens.core.table_files import as_json
 
@@ -41,5 +40,5 @@ class Command(TyperCommand):
         """An argument of the library as this command's option, or as a keyword if it has no such option."""
         option = "--" + name.replace("_", "-")
         if not any(option in parameter.opts for parameter in self.params):
-            return _as_keyword(name, value)
-        return option if value is True else _as_keyword(option, value)
+            return as_keyword(name, value)
+        return option if value is True else as_keyword(option, value)

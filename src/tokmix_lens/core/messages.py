@@ -1,22 +1,22 @@
 """Pieces of error messages. Nothing here imports torch."""
 
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
 
-def _as_keyword(name: str, value: Any) -> str:
+def as_keyword(name: str, value: Any) -> str:
+    """An argument as Python has it: `max_length=` or `overwrite=True`."""
     return f"{name}={'' if value is None else repr(value)}"
 
 
-ARGUMENT_WORDING: ContextVar[Callable[[str, Any], str]] = ContextVar("wording", default=_as_keyword)
-"""How the interface in use writes an argument and its value. The command line sets its own."""
+WORDINGS: list[Callable[[str, Any], str]] = [as_keyword]
+"""The last is in force. A command adds its own while it runs."""
 
 
 def argument(name: str, value: Any = None) -> str:
-    """An argument as the user would type it: `max_length=` or `overwrite=True` in Python."""
-    return ARGUMENT_WORDING.get()(name, value)
+    """An argument as the user would type it."""
+    return WORDINGS[-1](name, value)
 
 
 def listing(items: Iterable[Any], most: int = 8) -> str:
