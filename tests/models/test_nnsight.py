@@ -87,6 +87,7 @@ def test_remote_runs_are_refused_only_while_hooks_are_attached(wrapped):
         for start in (wrapped.trace, wrapped.generate):
             with pytest.raises(ValueError, match="don't travel"):
                 start(TEXTS[1], remote="local")
+    assert "Direction" in hook.edit.source._repr_html_()  # Showing it leaves nothing that can't be sent.
     with wrapped.trace(TEXTS[1], remote="local"):
         layer.output = hook(layer.output)
         logits = wrapped.output.logits.save()

@@ -1,7 +1,6 @@
 """Activations in memory."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ class Activations(Summarised):
     """
 
     _is_selection = False
+    _texts: WholeTexts | None = None
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Activations(Summarised):
         chosen = _row_numbers(key, len(self))
         tensor, rows = self.take(chosen), self._describe(chosen).reset_index(drop=True)
         selection = Activations(tensor, self.origin, self.pool, rows, self.n_truncated)
-        selection._whole_texts = self._whole_texts
+        selection._texts = self._whole_texts()
         selection._is_selection = True
         return selection
 
@@ -128,9 +128,8 @@ class Activations(Summarised):
         capacity = pile_rows(self.origin.d_model, check_count("memory", memory))
 
         def shuffled(take: Callable[[Numbers], Tensor]) -> Iterator[Tensor]:
-            return shuffled_batches(
-                one_epoch(take, len(self), capacity=capacity, seed=seed), batch_size, seed
-            )
+            chunks = one_epoch(take, len(self), capacity=capacity, seed=seed)
+            return shuffled_batches(chunks, batch_size, seed)
 
         rows = shuffled(self.take)
         return zip(rows, shuffled(torch.from_numpy), strict=True) if numbered else rows
@@ -142,13 +141,13 @@ class Activations(Summarised):
 
     def text_hashes(self) -> pd.Series:
         # By the text's number. A text counts whole, even if only some of its rows were selected.
-        hashes = self._whole_texts.hashes
+        hashes = self._whole_texts().hashes()
         return hashes[hashes.index.isin(self.rows["text"])] if self._is_selection else hashes
 
-    @cached_property
     def _whole_texts(self) -> WholeTexts:
         """Shared by every selection from these rows."""
-        return WholeTexts(self._describe, len(self))
+        self._texts = self._texts or WholeTexts(self._describe, len(self))
+        return self._texts
 
     @property
     def _describe(self) -> Callable[[Numbers], pd.DataFrame]:

@@ -5,7 +5,6 @@ order, and a text that was cut for training is found among the running sums of t
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -34,13 +33,15 @@ class WholeTexts:
 
     def __init__(self, describe: Callable[[np.ndarray], pd.DataFrame], n: int) -> None:
         self._describe, self._n = describe, n
+        self._hashes: pd.Series | None = None  # nnsight can't send a cached_property's lock to a server.
 
-    @cached_property
     def hashes(self) -> pd.Series:
         """By the text's number."""
-        starts = range(0, self._n, _ROWS_AT_ONCE)
-        parts = (np.arange(start, min(start + _ROWS_AT_ONCE, self._n)) for start in starts)
-        return add_up([sums_by_text(self._describe(numbers)) for numbers in parts])
+        if self._hashes is None:
+            starts = range(0, self._n, _ROWS_AT_ONCE)
+            parts = (np.arange(start, min(start + _ROWS_AT_ONCE, self._n)) for start in starts)
+            self._hashes = add_up([sums_by_text(self._describe(numbers)) for numbers in parts])
+        return self._hashes
 
 
 def known_tokens(rows: Sequence[Sequence[int]], known: Hashes) -> Int[np.ndarray, "texts"]:

@@ -267,12 +267,6 @@ def reading_like(host: Host, like: Any, **keywords: Any) -> Reading:
     return Reading(**keywords)
 
 
-def reading_of_options(host: Host, options: dict[str, Any]) -> Reading:
-    """Goes once every caller makes its own `Reading`."""
-    names = ("pool", "chat", "bos", "max_length", "pack")
-    return reading_like(host, options.get("like"), **{n: options[n] for n in names if n in options})
-
-
 def _check_like(like: Any) -> None:
     if like is not None and not hasattr(like, "reading"):
         raise TypeError(f"like must be a dictionary or Activations, but is a {type(like).__name__}.")

@@ -88,9 +88,8 @@ class Run:
         if origin is not None and (flat := origin.flat_direction()) is not None:
             # Rows are read and written without their flat direction, where weight processing would differ.
             flat = flat.to(encoder)
-            level = flat @ torch.tensor(origin.bias).to(flat) if origin.site == "final" else 0
             decoder.addr_(decoder @ flat, flat, alpha=-1)
-            offset += (level - offset @ flat) * flat
+            offset += (origin.flat_level(flat) - offset @ flat) * flat
             if origin.ignores_mean:
                 encoder.addr_(encoder @ flat, flat, alpha=-1)
         tensors = {"encoder": encoder, "bias": bias, "decoder": decoder, "offset": offset}

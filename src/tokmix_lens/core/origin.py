@@ -101,6 +101,10 @@ class Origin:
         normal = 1 / torch.tensor(self.gain) if self.site == "final" else torch.ones(self.d_model)
         return normal / normal.norm()
 
+    def flat_level(self, flat: Float[Tensor, "d_model"]) -> Float[Tensor, ""] | int:
+        """Where every row lies along `flat_direction`, as the model sees it."""
+        return flat @ torch.tensor(self.bias).to(flat) if self.site == "final" else 0
+
     def check_model(self, other: "Origin", what: str, remedy: str) -> None:
         """Refuse `other` unless it is the same model, in any dtype, host and weight processing."""
         half = bool({self.dtype, other.dtype} - {"float32", "float64"})

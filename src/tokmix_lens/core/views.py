@@ -1,5 +1,6 @@
 """Notebook views and HTML pages: plain data filled into templates, which escape every value."""
 
+import functools
 import os
 from numbers import Integral, Real
 from pathlib import Path
@@ -30,10 +31,12 @@ def _shade(share: float) -> str:
     return f"rgba({'31,111,235' if share > 0 else '232,89,12'},{0.55 * min(abs(share), 1):.2f})"
 
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("tokmix_lens.core"), autoescape=True, trim_blocks=True
-)
-_TEMPLATES.filters |= {"number": _number, "percent": "{:.1%}".format, "shade": _shade}
+@functools.cache  # Not a constant, which nnsight would have to pickle to send a hook to a server.
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("tokmix_lens.core")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
+    templates.filters |= {"number": _number, "percent": "{:.1%}".format, "shade": _shade}
+    return templates
 
 
 class View:
@@ -47,7 +50,7 @@ class View:
         self.html, self.table = html, table
 
     def _repr_html_(self) -> str:
-        style = _TEMPLATES.get_template("style.css").render()
+        style = _templates().get_template("style.css").render()
         # Without these classes, a notebook would read the text between two dollar signs as mathematics.
         return f'<style>{style}</style><div class="tml tex2jax_ignore mathjax_ignore">{self.html}</div>'
 
@@ -71,7 +74,7 @@ class Summarised:
 
 def fragment(macro: str, *args: Any, **kwargs: Any) -> Markup:
     """One of the macros in `views.html`, filled in."""
-    return getattr(_TEMPLATES.get_template("views.html").module, macro)(*args, **kwargs)
+    return getattr(_templates().get_template("views.html").module, macro)(*args, **kwargs)
 
 
 def check_page(path: str | os.PathLike[str]) -> Path:
@@ -89,7 +92,7 @@ def check_page(path: str | os.PathLike[str]) -> Path:
 def write_page(path: str | os.PathLike[str], template: str, **values: Any) -> Path:
     """Write a page whole or not at all."""
     target = check_page(path)
-    saving.write_file(target, _TEMPLATES.get_template(template).render(**values).encode(errors="replace"))
+    saving.write_file(target, _templates().get_template(template).render(**values).encode(errors="replace"))
     return target
 
 

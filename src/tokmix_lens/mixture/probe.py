@@ -32,7 +32,6 @@ from tokmix_lens.stats.same_text import joined
 from tokmix_lens.steering.direction import Direction
 
 Inputs = Activations | Float[Tensor, "n d_model"] | np.ndarray
-Rows = Inputs
 
 
 class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
@@ -170,7 +169,7 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
         # Which of these rows a split must hold together, since rows alone don't show near repeats.
         self._clusters = Marks(self._rows_of(X), self.origin_), clusters
 
-    def units_of_rows(self, X: Inputs) -> np.ndarray:
+    def clusters_of_rows(self, X: Inputs) -> np.ndarray:
         # A number for each row, shared by its repeats and by the rows that `find_mixture` kept with it.
         rows = self._rows_of(X)
         repeats = Marks(rows, self.origin_).numbers()

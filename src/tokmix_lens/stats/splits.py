@@ -24,10 +24,10 @@ class Partition(NamedTuple):
 
 
 def clusters_of(
-    texts: Sequence[Any], groups: Any, ids: Sequence[Any] | None = None, codes: np.ndarray | None = None
+    texts: Sequence[Any], groups: Any, ids: Sequence[Any] | None = None, class_ids: np.ndarray | None = None
 ) -> np.ndarray:
     """Number the rows so that a group, and texts that `same_text` joins, share one: a cluster."""
-    return with_groups(same_text(texts, ids, codes), groups)
+    return with_groups(same_text(texts, ids, class_ids), groups)
 
 
 def with_groups(clusters: np.ndarray, groups: Any) -> np.ndarray:
@@ -44,7 +44,7 @@ def say_joined(clusters: np.ndarray, groups: Any, where: str = "") -> int:
         warnings.warn(
             f"{where}{count:,} of {given:,} {'texts' if given == len(clusters) else 'groups'} were joined to "
             "another, since their text is the same or nearly so. They stay on one side of the split.",
-            stacklevel=5,
+            stacklevel=6,
         )
     return count
 

@@ -43,7 +43,7 @@ class _AlongVector(Edit):
         self.verb, self.width = verb, len(direction.vector)
 
     def check_convertible(self, origin: Origin) -> None:
-        if not origin.has_counterpart(self.source.vector):
+        if not origin.has_counterpart(self.direction.vector):
             raise ValueError(
                 f"This direction was made at 'final' on {origin.processing} weights, and part of it has no "
                 f"counterpart under this model's weight processing. Use {origin.processing} weights, or fit "
@@ -70,7 +70,7 @@ class Steer(_AlongVector):
             assert grid is not None
             length = by_row(length, grid, "alpha")[:, None, None]
         if self.units == "vector":
-            return self.source.vector.to(stream) * length
+            return self.direction.vector.to(stream) * length
         if self.units == "norm":
             if origin is None or origin.typical_norm is None:
                 raise ValueError(
@@ -78,7 +78,7 @@ class Steer(_AlongVector):
                     "Use add_hook(hook), or pass units='raw'."
                 )
             length = length * (origin.typical_norm / STEPS_PER_NORM)
-        vector = self.source.vector.to(stream)
+        vector = self.direction.vector.to(stream)
         return vector * (length / vector.norm())
 
     def inspect(self, before: Stream, after: Stream, change: Tensor) -> None:
@@ -111,7 +111,7 @@ class SetComponent(_AlongVector):
             self.target.check_convertible()
 
     def change(self, stream: Stream, grid: Grid | None, origin: Origin | None) -> Stream:
-        unit = axis(self.source.vector.to(stream), origin)
+        unit = axis(self.direction.vector.to(stream), origin)
         now = (stream * unit).sum(dim=-1)  # A matrix product would drop to half precision under autocast.
         if not isinstance(self.target, Source):
             return (self.target - now)[..., None] * unit

@@ -152,7 +152,7 @@ def evaluate_steering(
         whole = [prompt + ending for prompt, ending in zip(starts, endings, strict=True)]
         return _scores(judge, whole if shown else endings)
 
-    meter = Meter(model, neutral, Reading(chat=chat, bos=options.get("bos", True)), background)
+    meter = Meter(model, neutral, Reading(chat=chat, bos=bos), background)
     settings = [_Setting("unsteered", 0, np.nan, 0.0, 0.0, judged())]
     grid = list(product(methods, dict.fromkeys(signs), np.unique(strengths).tolist()))
     for name, sign, size in progress_bar(grid, "steer", progress):
