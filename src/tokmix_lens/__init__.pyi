@@ -3,9 +3,9 @@ from .activations.rows import Activations as Activations
 from .capturing.capture import capture as capture
 from .capturing.capture import stream as stream
 from .capturing.record import record as record
+from .conca.conca_dictionary import ConCA as ConCA
 from .conca.config import ConCAConfig as ConCAConfig
 from .conca.controls import controls as controls
-from .conca.module import ConCA as ConCA
 from .conca.trainer import train_conca as train_conca
 from .core.table_files import save_table as save_table
 from .core.unembedding import Unembedding as Unembedding

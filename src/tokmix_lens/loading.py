@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from tokmix_lens.activations.store import Store
-from tokmix_lens.conca.module import ConCA
+from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.core import saving
 from tokmix_lens.core.hub import located
 from tokmix_lens.models.attach import host_of
@@ -53,6 +53,6 @@ def _conca(saved: saving.Saved) -> Any:
 
 
 def _sae(saved: saving.Saved) -> Any:
-    from tokmix_lens.saes.adapter import SAEDictionary  # SAE-Lens takes seconds to import.
+    from tokmix_lens.saes.sae_dictionary import SAEDictionary  # SAE-Lens takes seconds to import.
 
     return SAEDictionary.from_saved(saved)

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tokmix_lens.activations.training_data import Feed
-from tokmix_lens.conca.module import ConCA
+from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.conca.training_state import Run
 from tokmix_lens.core.messages import argument
 

@@ -10,8 +10,8 @@ from torch.nn.functional import normalize
 
 from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.activations.training_data import Feed, Standardiser, feed_of
+from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.training_state import Run
 from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
 from tokmix_lens.dictionaries.clamping import Readout

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from tokmix_lens.conca import surrogate_penalties
-from tokmix_lens.conca.module import normalise_groups
+from tokmix_lens.conca.conca_dictionary import normalise_groups
 from tokmix_lens.conca.objective import Batch, Objective, Weights
 from tokmix_lens.conca.surrogate_collapsed_step import collapsed_step
 from tokmix_lens.conca.surrogate_plain_step import plain_step

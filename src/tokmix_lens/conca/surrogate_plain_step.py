@@ -7,8 +7,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
+from tokmix_lens.conca.conca_dictionary import normalise_groups
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
-from tokmix_lens.conca.module import normalise_groups
 from tokmix_lens.conca.objective import Batch, Weights
 from tokmix_lens.conca.surrogate_penalties import penalty
 from tokmix_lens.core.kernels import product

@@ -17,8 +17,8 @@ import torch
 
 from tokmix_lens.activations.training_data import feed_of
 from tokmix_lens.conca import checkpoints
+from tokmix_lens.conca.conca_dictionary import KIND, ConCA
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.module import KIND, ConCA
 from tokmix_lens.conca.training_state import Run
 from tokmix_lens.core import saving, torchrun
 from tokmix_lens.core.checks import check_count

@@ -8,8 +8,8 @@ from torch.optim.adam import adam
 
 from tokmix_lens.activations.outsized import without_outsized
 from tokmix_lens.activations.training_data import Feed, Standardiser
+from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
-from tokmix_lens.conca.module import ConCA
 from tokmix_lens.conca.objective import Moments, Objective, Weights, share_of
 from tokmix_lens.conca.posterior_objective import Posterior
 from tokmix_lens.conca.surrogate_objective import Surrogate

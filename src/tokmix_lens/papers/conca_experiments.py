@@ -21,7 +21,7 @@ from tokmix_lens.data.corpus import Corpus
 from tokmix_lens.evals.item_scores import by_item, summarised
 from tokmix_lens.models.lm_head import unembedding
 from tokmix_lens.papers.synthetic_graph import finished, synthetic_graph
-from tokmix_lens.saes.adapter import SAEDictionary
+from tokmix_lens.saes.sae_dictionary import SAEDictionary
 from tokmix_lens.saes.train_sae import train_sae
 from tokmix_lens.studies.compare import Bench, Inputs
 from tokmix_lens.studies.study_folder import StudyFolder

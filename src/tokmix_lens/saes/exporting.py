@@ -9,14 +9,14 @@ from jaxtyping import Float
 from sae_lens import SAE, SAEConfig
 from torch import Tensor, nn
 
+from tokmix_lens.conca.conca_dictionary import ConCA, normalise_groups
 from tokmix_lens.conca.config import ConCAConfig
-from tokmix_lens.conca.module import ConCA, normalise_groups
 from tokmix_lens.dictionaries.dense_dictionary import QUANTILES
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hosts.transformer_bridge import BridgeHost
 from tokmix_lens.models.origins import site_origins
-from tokmix_lens.saes.adapter import SAEDictionary, assembled
 from tokmix_lens.saes.metadata import Expectations, metadata_of, without_local_paths
+from tokmix_lens.saes.sae_dictionary import SAEDictionary, assembled
 
 _NAMES = {"bias": "b_enc", "decoder": "W_dec", "offset": "b_dec", "encoder": "W_enc"}
 

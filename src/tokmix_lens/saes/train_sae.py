@@ -23,9 +23,9 @@ from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.torchrun import default_device
-from tokmix_lens.saes.adapter import SAEDictionary
 from tokmix_lens.saes.importing import for_inference
 from tokmix_lens.saes.metadata import metadata_of
+from tokmix_lens.saes.sae_dictionary import SAEDictionary
 
 KINDS = ("topk", "batchtopk", "standard", "jumprelu", "p_anneal")
 
