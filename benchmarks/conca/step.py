@@ -21,11 +21,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def ours(rows, width, onednn=True, **changes):
-    from tokmix_lens.activations.training_data import feed_of
+    from tokmix_lens.activations.training_data import as_training_data
     from tokmix_lens.conca.training_state import Run
 
     torch.backends.mkldnn.enabled = onednn
-    run = Run(tml.ConCAConfig(width=width, batch_size=len(rows), **changes), feed_of(rows), DEVICE)
+    run = Run(tml.ConCAConfig(width=width, batch_size=len(rows), **changes), as_training_data(rows), DEVICE)
     return lambda: (run.measure(rows), run.update())
 
 

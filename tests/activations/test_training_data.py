@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 import tiny
 import tokmix_lens as tml
 from tokmix_lens.activations.shuffle import one_epoch
-from tokmix_lens.activations.training_data import _RandomAccess, feed_of, held_out_rows
+from tokmix_lens.activations.training_data import _RandomAccess, as_training_data, held_out_rows
 
 
-def first_batches(feed, n, batch_size, done=0):
-    return list(itertools.islice(feed.batches(batch_size, 3, done, "cpu"), n))
+def first_batches(training, n, batch_size, done=0):
+    return list(itertools.islice(training.batches(batch_size, 3, done, "cpu"), n))
 
 
 @given(n=st.integers(1, 100_000), capacity=st.integers(50, 40_000))
@@ -26,13 +26,13 @@ def test_an_epoch_has_every_row_once_in_chunks_that_fit(n, capacity):
 @given(n=st.integers(4, 300), batch_size=st.integers(1, 90), done=st.integers(0, 9), listed=st.booleans())
 def test_a_feed_starts_anywhere_and_never_serves_held_out_rows(n, batch_size, done, listed):
     rows = torch.arange(float(n))[:, None]
-    feed = feed_of(list(rows.split(7)) if listed else rows, memory=4 * 50)
-    whole = first_batches(feed, done + 3, batch_size)
-    feed = feed_of(list(rows.split(7)) if listed else rows, memory=4 * 50)
-    assert torch.equal(torch.cat(first_batches(feed, 3, batch_size, done)), torch.cat(whole[done:]))
-    feed = feed_of(list(rows.split(7)) if listed else rows, memory=4 * 50)
-    epoch = first_batches(feed, 1, n - len(feed.held_out))[0]
-    assert sorted(torch.cat([epoch, feed.held_out])[:, 0].tolist()) == list(range(n))
+    training = as_training_data(list(rows.split(7)) if listed else rows, memory=4 * 50)
+    whole = first_batches(training, done + 3, batch_size)
+    training = as_training_data(list(rows.split(7)) if listed else rows, memory=4 * 50)
+    assert torch.equal(torch.cat(first_batches(training, 3, batch_size, done)), torch.cat(whole[done:]))
+    training = as_training_data(list(rows.split(7)) if listed else rows, memory=4 * 50)
+    epoch = first_batches(training, 1, n - len(training.held_out))[0]
+    assert sorted(torch.cat([epoch, training.held_out])[:, 0].tolist()) == list(range(n))
 
 
 def test_whole_texts_are_held_out_in_any_order_of_rows():
@@ -58,7 +58,7 @@ def test_whole_texts_are_held_out_in_any_order_of_rows():
 )
 def test_bad_data(data, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        feed_of(data)
+        as_training_data(data)
 
 
 def test_rows_that_are_moved_to_the_device_give_the_same_batches(plain, tmp_path, monkeypatch):
@@ -68,5 +68,6 @@ def test_rows_that_are_moved_to_the_device_give_the_same_batches(plain, tmp_path
     table.move_if_small(torch.device("cpu"))
     assert isinstance(table.data, torch.Tensor)
     torch.testing.assert_close(
-        first_batches(table.feed(9000), 30, 50), first_batches(feed_of(store, memory=9000), 30, 50)
+        first_batches(table.training(9000), 30, 50),
+        first_batches(as_training_data(store, memory=9000), 30, 50),
     )

@@ -7,7 +7,7 @@ import tiny
 import tokmix_lens as tml
 from benchmarks.conca import formula as conca_formula
 from tiny import assert_close, assert_same_weights, settings, trained
-from tokmix_lens.activations.training_data import feed_of
+from tokmix_lens.activations.training_data import as_training_data
 from tokmix_lens.conca.config import NORMS, SURROGATES
 from tokmix_lens.conca.training_state import Run
 from tokmix_lens.core import saving
@@ -22,13 +22,13 @@ def conca(request):
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_the_folded_dictionary_gives_the_trained_codes(norm):
-    config, feed = tiny.surrogate(norm=norm, average=False, dropout=0, lr=0.05), feed_of(ROWS)
-    run = Run(config, feed, torch.device("cpu"))
+    config, training = tiny.surrogate(norm=norm, average=False, dropout=0, lr=0.05), as_training_data(ROWS)
+    run = Run(config, training, torch.device("cpu"))
     for _ in range(9):
         run.measure(ROWS[:128])
         run.update()
-    z = conca_formula.codes(run.weights, run.standardiser(feed.sample), config, kept=1)
-    assert_close(run.dictionary().encode(feed.sample), z)
+    z = conca_formula.codes(run.weights, run.standardiser(training.sample), config, kept=1)
+    assert_close(run.dictionary().encode(training.sample), z)
     assert_close(
         run.dictionary().decode(z),
         (z @ run.weights.decoder + run.weights.offset) * run.standardiser.scale + run.standardiser.centre,
@@ -58,7 +58,7 @@ def test_the_collapsed_reconstruction_follows_the_weights(conca):
 
 
 def test_levels_are_quantiles_of_the_codes(conca):
-    z = conca.encode(feed_of(ROWS).sample)
+    z = conca.encode(as_training_data(ROWS).sample)
     assert ((z < conca.level("off")).float().mean(dim=0) - 0.5).abs().max() < 0.01
     assert ((z < conca.level("on")).float().mean(dim=0) - 0.99).abs().max() < 0.01
     assert_close(torch.tensor(conca.quantiles[1.0].to_numpy()), z.amax(dim=0))

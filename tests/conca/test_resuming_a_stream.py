@@ -46,7 +46,7 @@ def test_a_changed_corpus_is_refused_and_the_run_is_kept(plain, form, steps, tmp
 
 
 def test_changed_batches_of_the_users_own_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(training_data, "pile_rows", lambda width, memory: 200)
+    monkeypatch.setattr(training_data, "rows_that_fit", lambda width, memory: 200)
     batches = list(noise(1000, 8).split(100))
     trained(batches, settings(steps=6), to=tmp_path)
     for changed in (batches[:2], batches[:2] + list(noise(800, 8, seed=1).split(100))):

@@ -8,7 +8,7 @@ import tiny
 import tokmix_lens as tml
 from planted import noise
 from tiny import TEXTS, VARIANTS, assert_close, assert_differs, log_probs
-from tokmix_lens.activations.training_data import feed_of
+from tokmix_lens.activations.training_data import as_training_data
 
 CODES = [70, 3, 41]
 
@@ -21,7 +21,7 @@ def uneven_rows():
 @pytest.mark.parametrize("kind", VARIANTS)
 def test_a_codes_vector_is_the_regression_of_rows_on_it(kind):
     conca = tiny.trained(uneven_rows(), tiny.variant(kind))
-    conca.site, rows = 1, feed_of(uneven_rows()).sample.double()
+    conca.site, rows = 1, as_training_data(uneven_rows()).sample.double()
     for code in CODES:
         design = torch.nn.functional.pad(conca.encode(rows, code).double(), (0, 1), value=1.0)
         slope = torch.linalg.lstsq(design, rows).solution[0].float()
@@ -30,7 +30,7 @@ def test_a_codes_vector_is_the_regression_of_rows_on_it(kind):
 
 
 def test_setting_codes_is_the_least_change_in_the_rows_own_metric():
-    conca, rows = tiny.trained(uneven_rows()), feed_of(uneven_rows()).sample.double()
+    conca, rows = tiny.trained(uneven_rows()), as_training_data(uneven_rows()).sample.double()
     x, to = rows[:5].float(), torch.tensor([0.5, -0.2, 0.1])
     weight, covariance = (conca.gain[:, None] * conca.encoder)[CODES].double(), rows.T.cov()
     gap = (to - conca.encode(x, CODES)).double()

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tokmix_lens.activations.shuffle import MEMORY, one_epoch, pile_rows, shuffled_batches
+from tokmix_lens.activations.shuffle import MEMORY, one_epoch, rows_that_fit, shuffled_batches
 from tokmix_lens.activations.text_hashes import WholeTexts
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import size_text
@@ -19,6 +19,7 @@ from tokmix_lens.core.site import Site
 from tokmix_lens.core.views import Summarised, View, fragment, place
 
 Numbers = Int[np.ndarray, "n"]
+StreamRows = Float[Tensor, "n d_model"]
 
 
 class Activations(Summarised):
@@ -125,7 +126,7 @@ class Activations(Summarised):
             numbered: Yield `(tensor, row numbers)`, to look up labels or `.rows`.
         """
         check_count("batch_size", batch_size)
-        capacity = pile_rows(self.origin.d_model, check_count("memory", memory))
+        capacity = rows_that_fit(self.origin.d_model, check_count("memory", memory))
 
         def shuffled(take: Callable[[Numbers], Tensor]) -> Iterator[Tensor]:
             chunks = one_epoch(take, len(self), capacity=capacity, seed=seed)
@@ -155,6 +156,10 @@ class Activations(Summarised):
         return self._rows.take
 
 
+RowsLike = Activations | Float[Tensor, "*batch d_model"] | np.ndarray
+"""Rows of the stream, in any form that `read_rows` takes."""
+
+
 def _row_numbers(key: Any, n: int) -> Numbers:
     """What `np.arange(n)[key]` gives, without building that for a slice or a few numbers."""
     if isinstance(key, slice):
@@ -169,12 +174,7 @@ def _row_numbers(key: Any, n: int) -> Numbers:
     return key.astype(np.int64) % max(n, 1)
 
 
-def read_rows(
-    x: Activations | Float[Tensor, "*batch d_model"] | np.ndarray,
-    origin: Origin | None,
-    width: int,
-    what: str,
-) -> Float[Tensor, "*batch d_model"]:
+def read_rows(x: RowsLike, origin: Origin | None, width: int, what: str) -> Float[Tensor, "*batch d_model"]:
     """`x` as a tensor in `origin`'s coordinates. Activations from elsewhere are refused."""
     if isinstance(x, Activations):
         rows = x.tensor

@@ -25,7 +25,7 @@ class Chunk(NamedTuple):
     read: Callable[[], Tensor]
 
 
-def pile_rows(width: int, memory: int) -> int:
+def rows_that_fit(width: int, memory: int) -> int:
     """How many float32 rows fit in `memory` bytes."""
     return max(1, memory // (4 * width))
 

@@ -9,20 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from tokmix_lens.activations.live import Live
 from tokmix_lens.activations.outsized import shortened, usual_norm, without_outsized
 from tokmix_lens.activations.read_record import END, ReadRecord, mark_of_key, mark_of_rows
-from tokmix_lens.activations.rows import Activations, Numbers, read_rows
-from tokmix_lens.activations.shuffle import MEMORY, Chunk, one_epoch, pile_rows, shuffled_batches
+from tokmix_lens.activations.rows import Activations, Numbers, StreamRows, read_rows
+from tokmix_lens.activations.shuffle import MEMORY, Chunk, one_epoch, rows_that_fit, shuffled_batches
 from tokmix_lens.activations.text_hashes import sums_by_text
 from tokmix_lens.core.checks import check_finite
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.torchrun import ALONE, Ranks
 
-Rows = Float[Tensor, "n d_model"]
 _WHAT = "The training rows"
 _MOST_HELD_OUT = 8192
 SAMPLE_ROWS = 16384
@@ -30,20 +28,20 @@ _FEWEST_ROWS = 4
 
 
 @dataclass(frozen=True)
-class Feed:
+class TrainingData:
     """Training rows, in an order that any run with the same seed repeats."""
 
     origin: Origin | None
-    held_out: Rows
+    held_out: StreamRows
     """Never trained on. They don't depend on the seed, so runs on the same data can be compared."""
-    sample: Rows
+    sample: StreamRows
     """Some of the training rows, for statistics."""
     chunks: Callable[[int], Iterator[Chunk]]
     """For a seed, epoch after epoch. It ends only if the data can't be read again."""
-    trail: ReadRecord
+    read_record: ReadRecord
     """What has been read."""
 
-    def batches(self, batch_size: int, seed: int, done: int, device: torch.device) -> Iterator[Rows]:
+    def batches(self, batch_size: int, seed: int, done: int, device: torch.device) -> Iterator[StreamRows]:
         """Full batches, from the one after the first `done`."""
 
         def moved(chunk: Chunk) -> Chunk:
@@ -61,16 +59,16 @@ class Standardiser:
 
     def __init__(
         self,
-        feed: Feed,
+        training: TrainingData,
         device: torch.device,
         standardise: bool = True,
         clip: float | None = None,
         shorten: bool = False,
     ) -> None:
-        self._origin, self._clip = feed.origin, clip
-        sample = self._as_seen(feed.sample.to(device))
-        self._usual = usual_norm(sample.norm(dim=1), feed.origin) if shorten else None
-        sample = without_outsized(sample, feed.origin)
+        self._origin, self._clip = training.origin, clip
+        sample = self._as_seen(training.sample.to(device))
+        self._usual = usual_norm(sample.norm(dim=1), training.origin) if shorten else None
+        sample = without_outsized(sample, training.origin)
         self.centre = sample.mean(dim=0)
         self.scale = (sample - self.centre).square().mean().sqrt()
         if not 0 < self.scale < torch.inf:
@@ -80,25 +78,25 @@ class Standardiser:
         if not standardise:
             self.centre, self.scale = torch.zeros_like(self.centre), torch.ones_like(self.scale)
 
-    def __call__(self, rows: Rows) -> Rows:
+    def __call__(self, rows: StreamRows) -> StreamRows:
         rows = self._as_seen(rows.to(self.centre.device))
         if self._usual is not None:
             rows = shortened(rows, self._usual)
         return (rows - self.centre).div_(self.scale)
 
-    def _as_seen(self, rows: Rows) -> Rows:
+    def _as_seen(self, rows: StreamRows) -> StreamRows:
         rows = rows if self._clip is None else rows.clamp(-self._clip, self._clip)
         return rows if self._origin is None else self._origin.as_seen(rows)
 
 
-def feed_of(
+def as_training_data(
     data: Any,
     held_out: Any = None,
     ranks: Ranks = ALONE,
     memory: int = MEMORY,
     device: torch.device | None = None,
-) -> Feed:
-    """A feed from any kind of data. Without `held_out`, a twentieth is set aside, up to 8,192 rows.
+) -> TrainingData:
+    """From any kind of data. Without `held_out`, a twentieth is set aside, up to 8,192 rows.
 
     Activations that fill under a third of a GPU `device`'s free memory are moved there once.
     """
@@ -106,7 +104,7 @@ def feed_of(
         table = _RandomAccess(data, held_out)
         if device is not None and device.type == "cuda":
             table.move_if_small(device)
-        return table.feed(memory)
+        return table.training_data(memory)
     if isinstance(data, Live):
         return _sequential(partial(_computed, data, ranks), data.repeatable, held_out, data.digest())
     if isinstance(data, Iterable) and not isinstance(data, str | dict) and not hasattr(data, "columns"):
@@ -132,7 +130,7 @@ class _RandomAccess:
         self.held_out = self._take(held) if held_out is None else _flat(held_out, self.origin, self.width)
         self.size, self._skips = len(self.data) - len(held), held - np.arange(len(held))
 
-    def read(self, numbers: Numbers) -> Rows:
+    def read(self, numbers: Numbers) -> StreamRows:
         """Rows by their number among those that are not held out."""
         return self._take(numbers + np.searchsorted(self._skips, numbers, side="right"))
 
@@ -145,12 +143,12 @@ class _RandomAccess:
                 start += len(part)
             self.data = rows
 
-    def sample(self) -> Rows:
+    def sample(self) -> StreamRows:
         chosen = np.random.default_rng(0).choice(self.size, min(self.size, SAMPLE_ROWS), replace=False)
         return self.read(np.sort(chosen))
 
-    def feed(self, memory: int) -> Feed:
-        capacity = pile_rows(self.width, memory)
+    def training_data(self, memory: int) -> TrainingData:
+        capacity = rows_that_fit(self.width, memory)
 
         def chunks(seed: int) -> Iterator[Chunk]:
             for epoch in itertools.count():
@@ -159,9 +157,9 @@ class _RandomAccess:
         record = ReadRecord()
         if isinstance(self._given, Activations):
             record.texts.append(self._given.text_hashes())
-        return Feed(self.origin, self.held_out, self.sample(), chunks, record)
+        return TrainingData(self.origin, self.held_out, self.sample(), chunks, record)
 
-    def _take(self, numbers: Numbers) -> Rows:
+    def _take(self, numbers: Numbers) -> StreamRows:
         return self.data.take(numbers) if isinstance(self.data, Activations) else self.data[numbers]
 
 
@@ -187,7 +185,7 @@ _Parts = Iterator[tuple[int, Callable[[], Any]]]
 
 def _sequential(
     parts: Callable[[ReadRecord | None], _Parts], repeatable: bool, held_out: Any, digest: str | None = None
-) -> Feed:
+) -> TrainingData:
     """The first part gives the held-out rows and the sample. Only the first pass is recorded."""
     record = ReadRecord()
     record.add(END if digest is None else mark_of_key(digest))
@@ -205,7 +203,7 @@ def _sequential(
         )
     table = _RandomAccess(first(), held_out)
 
-    def checked(run: Callable[[], Any]) -> Rows:
+    def checked(run: Callable[[], Any]) -> StreamRows:
         return _flat(run(), table.origin, table.width)
 
     def one_pass(rest: _Parts) -> Iterator[Chunk]:
@@ -217,7 +215,7 @@ def _sequential(
         while repeatable:
             yield from one_pass(itertools.islice(parts(None), 1, None))
 
-    return Feed(table.origin, table.held_out, table.sample(), chunks, record)
+    return TrainingData(table.origin, table.held_out, table.sample(), chunks, record)
 
 
 def _computed(live: Live, ranks: Ranks, record: ReadRecord | None) -> _Parts:
@@ -230,7 +228,7 @@ def _computed(live: Live, ranks: Ranks, record: ReadRecord | None) -> _Parts:
 
 def _gathered(batches: Iterable[Any], memory: int, record: ReadRecord | None) -> _Parts:
     """The user's own batches, joined into parts of about `memory` bytes."""
-    held: list[Rows] = []
+    held: list[StreamRows] = []
     texts: list[pd.Series] = []
     origin, width = None, None
 
@@ -253,14 +251,14 @@ def _gathered(batches: Iterable[Any], memory: int, record: ReadRecord | None) ->
             texts.append(hashes.set_axis(range(n_texts, n_texts + len(hashes))))
             n_texts += len(hashes)
         width, size = held[-1].shape[1], size + len(held[-1])
-        if size >= pile_rows(width, memory):
+        if size >= rows_that_fit(width, memory):
             size = 0
             yield part()
     if held:
         yield part()
 
 
-def _flat(x: Any, origin: Origin | None, width: int | None) -> Rows:
+def _flat(x: Any, origin: Origin | None, width: int | None) -> StreamRows:
     if isinstance(x, str) or len(getattr(x, "shape", ())) < 2:
         raise TypeError(
             f"{_WHAT} must come as tensors [n, d_model] or as Activations, but found {x!r:.60}. For texts, "

@@ -12,7 +12,7 @@ import torch
 
 from tokmix_lens.activations.live import Live, Pending
 from tokmix_lens.activations.rows import Activations
-from tokmix_lens.activations.shuffle import MEMORY, pile_rows
+from tokmix_lens.activations.shuffle import MEMORY, rows_that_fit
 from tokmix_lens.capturing.packing import (
     Window,
     Windows,
@@ -201,7 +201,7 @@ def stream(
         host, like, pool="tokens", chat=chat, bos=bos, max_length=max_length, pack=pack, max_tokens=max_tokens
     )
     windows = Windows(host, open_corpus(host, texts, text, encoding, True), reading)
-    size = pile_rows(host.d_model, check_count("memory", memory))
+    size = rows_that_fit(host.d_model, check_count("memory", memory))
 
     with attached_hooks_aside(), hooked_for_call(model, hooks):
         origin = _origins(windows, [at])[at]

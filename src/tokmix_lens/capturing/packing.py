@@ -14,7 +14,8 @@ from jaxtyping import Int
 
 from tokmix_lens.core.messages import argument, listing
 from tokmix_lens.core.reading import Reading
-from tokmix_lens.data.corpus import JSON_SUFFIXES, TEXT_SUFFIXES, Corpus
+from tokmix_lens.data.corpus import Corpus
+from tokmix_lens.data.text_files import JSON_SUFFIXES, TEXT_SUFFIXES
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.tokenising import (
     Texts,

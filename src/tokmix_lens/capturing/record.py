@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -128,12 +127,8 @@ def record(
     host = host_of(model)
     names = parse_sites(host, site)
     tapes = {at: _Tape(origin) for at, origin in site_origins(host, list(names.values())).items()}
-
-    def read(tape: _Tape, stream: Stream) -> None:
-        tape.add(stream, host.tracker.grid(stream))
-
     with ExitStack() as stack:
         for at, tape in tapes.items():
-            stack.enter_context(hook_registry.reading(host, at, partial(read, tape)))
+            stack.enter_context(hook_registry.recording_tap(host, at, tape.add))
         first_kept = 0 if include_first or pool == "last" else 1
         yield Recording(tapes, names if is_many(site) else None, pool, first_kept)

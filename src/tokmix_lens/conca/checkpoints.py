@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tokmix_lens.activations.training_data import Feed
+from tokmix_lens.activations.training_data import TrainingData
 from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.conca.training_state import Run
 from tokmix_lens.core.messages import argument
@@ -15,25 +15,28 @@ from tokmix_lens.core.messages import argument
 _MAY_CHANGE = ("steps", "step", "mixed_precision")
 
 
-def mark_of(feed: Feed) -> Float[Tensor, "3 d_model"]:
+def mark_of(training: TrainingData) -> Float[Tensor, "3 d_model"]:
     """A few rows that tell this data from other data, yet allow for a live model's rounding."""
-    sample, held_out = feed.sample.cpu(), feed.held_out.cpu()
+    sample, held_out = training.sample.cpu(), training.held_out.cpu()
     weights = torch.arange(len(sample)).square().remainder(7).float()
     return torch.stack([sample[0], held_out[-1], (weights - weights.mean()) @ sample / len(sample) ** 0.5])
 
 
-def same_data(feed: Feed, mark: Tensor) -> bool:
-    """Whether a mark is this feed's."""
-    mine, half = mark_of(feed), feed.origin is not None and feed.origin.dtype.endswith("16")
-    spread = (feed.sample[:64] - feed.sample[:64].mean(dim=0)).norm(dim=1).mean().item()
+def same_data(training: TrainingData, mark: Tensor) -> bool:
+    """Whether a mark is this data's."""
+    mine, half = mark_of(training), training.origin is not None and training.origin.dtype.endswith("16")
+    spread = (training.sample[:64] - training.sample[:64].mean(dim=0)).norm(dim=1).mean().item()
     return mine.shape == mark.shape and bool((mine - mark.cpu()).norm() <= (0.2 if half else 0.01) * spread)
 
 
 def snapshot(run: Run) -> ConCA:
     """The run as a dictionary that works, and that `resume` can go on from."""
     conca = run.measured_dictionary()
-    conca.trained_on = run.feed.trail.hashes()
-    conca.resumable = run.state() | {"data": mark_of(run.feed), "trail": run.feed.trail.stacked()}
+    conca.trained_on = run.training.read_record.hashes()
+    conca.resumable = run.state() | {
+        "data": mark_of(run.training),
+        "trail": run.training.read_record.stacked(),
+    }
     return conca
 
 
@@ -49,14 +52,14 @@ def resume(run: Run, earlier: ConCA, where: str, remedy: str) -> None:
             "as to= to go on; otherwise start a new run."
         )
     other_data = f"{where} was trained on other data. {remedy}"
-    was, now = (origin.data if origin else {} for origin in (earlier.origin, run.feed.origin))
-    if was.get("sha256") != now.get("sha256") or not same_data(run.feed, earlier.resumable["data"]):
+    was, now = (origin.data if origin else {} for origin in (earlier.origin, run.training.origin))
+    if was.get("sha256") != now.get("sha256") or not same_data(run.training, earlier.resumable["data"]):
         raise ValueError(other_data)
     if "max_tokens" in was and was["max_tokens"] != now.get("max_tokens"):
         setting = _change("max_tokens", was["max_tokens"], now.get("max_tokens"))
         raise ValueError(f"{where} was trained with {setting}. {remedy}")
     if "trail" in earlier.resumable:
-        run.feed.trail.expect(earlier.resumable["trail"], other_data)
+        run.training.read_record.expect(earlier.resumable["trail"], other_data)
     if earlier.step > run.config.steps:
         wanted = argument("steps", run.config.steps)
         raise ValueError(f"{where} has had {earlier.step} steps, which is more than {wanted}. {remedy}")

@@ -12,12 +12,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm, pad
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.core import saving
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
-from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.clamping import Readout, RowScales
 from tokmix_lens.dictionaries.dense_dictionary import CODES_AT_ONCE, DenseDictionary
 

@@ -9,11 +9,12 @@ from torch.nn import Parameter
 from torch.nn.functional import normalize
 
 from tokmix_lens.activations.outsized import without_outsized
-from tokmix_lens.activations.training_data import Feed, Standardiser, feed_of
+from tokmix_lens.activations.rows import StreamRows
+from tokmix_lens.activations.training_data import Standardiser, TrainingData, as_training_data
 from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.conca.training_state import Run
-from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.clamping import Readout
 from tokmix_lens.dictionaries.dense_dictionary import DenseDictionary
 from tokmix_lens.dictionaries.dictionary import Dictionary
@@ -25,14 +26,14 @@ _CPU = torch.device("cpu")
 class Basis(DenseDictionary):
     """Coordinates along orthonormal axes, centred and scaled by one number to a mean square of 1."""
 
-    def __init__(self, axes: Float[Tensor, "n_codes d_model"], feed: Feed) -> None:
-        super().__init__(feed.origin)
-        standardiser = Standardiser(feed, _CPU)
-        readers = axes if feed.origin is None else feed.origin.as_seen(axes)
+    def __init__(self, axes: Float[Tensor, "n_codes d_model"], training: TrainingData) -> None:
+        super().__init__(training.origin)
+        standardiser = Standardiser(training, _CPU)
+        readers = axes if training.origin is None else training.origin.as_seen(axes)
         self.encoder = Parameter(readers / standardiser.scale, requires_grad=False)
         self.decoder = Parameter(axes * standardiser.scale, requires_grad=False)
         self.centre = Parameter(standardiser.centre, requires_grad=False)
-        self.measure_levels(feed.sample)
+        self.measure_levels(training.sample)
         self.eval()
 
     def encode_rows(self, rows: StreamRows, codes: list[int] | None = None) -> CodeValues:
@@ -59,9 +60,12 @@ def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictio
         step; `"untrained-covariance"`, whose encoder is drawn from the data's covariance; and
         `"untrained-data"`, the default ConCA at its first step, whose encoder is some of the rows.
     """
-    feed = feed_of(data)
-    rows = Standardiser(feed, _CPU)(without_outsized(feed.sample, feed.origin)).double()
-    covariance, flat = rows.T @ rows / len(rows), feed.origin.flat_direction() if feed.origin else None
+    training = as_training_data(data)
+    rows = Standardiser(training, _CPU)(without_outsized(training.sample, training.origin)).double()
+    covariance, flat = (
+        rows.T @ rows / len(rows),
+        training.origin.flat_direction() if training.origin else None,
+    )
     # Along a LayerNorm's flat direction there is only rounding, which must not become a code.
     variances, axes = torch.linalg.eigh(covariance if flat is None else covariance - flat.outer(flat))
     largest = axes.gather(0, axes.abs().argmax(dim=0, keepdim=True))
@@ -69,16 +73,18 @@ def controls(data: Any, width: int = 4096, *, seed: int = 0) -> dict[str, Dictio
     root = axes * variances.clamp(min=0).sqrt().float() @ axes.T
     default = ConCAConfig(width=width, seed=seed, average=False)
     return {
-        "neurons": Basis(torch.eye(len(axes)), feed),
-        "pca": Basis(axes.T[flat is not None :].flip(0), feed),
-        "untrained": _untrained(feed, width, seed, None),
-        "untrained-covariance": _untrained(feed, width, seed, root),
-        "untrained-data": Run(default, feed, _CPU).measured_dictionary(),
+        "neurons": Basis(torch.eye(len(axes)), training),
+        "pca": Basis(axes.T[flat is not None :].flip(0), training),
+        "untrained": _untrained(training, width, seed, None),
+        "untrained-covariance": _untrained(training, width, seed, root),
+        "untrained-data": Run(default, training, _CPU).measured_dictionary(),
     }
 
 
-def _untrained(feed: Feed, width: int, seed: int, root: Float[Tensor, "d_model d_model"] | None) -> ConCA:
-    run = Run(ConCAConfig(objective="surrogate", width=width, seed=seed, average=False), feed, _CPU)
+def _untrained(
+    training: TrainingData, width: int, seed: int, root: Float[Tensor, "d_model d_model"] | None
+) -> ConCA:
+    run = Run(ConCAConfig(objective="surrogate", width=width, seed=seed, average=False), training, _CPU)
     if root is not None:
         encoder = normalize(run.weights.encoder[:, :-1] @ root, dim=1)
         # Codes get the spread that the plain draw's have, and the decoder is the encoder's pseudo-inverse.

@@ -9,10 +9,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.torchrun import Ranks
-from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 
 Moments = tuple[Float[Tensor, "d_model"], Float[Tensor, "d_model d_model"]]
 """The mean and the covariance of some rows."""

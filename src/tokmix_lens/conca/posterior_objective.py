@@ -11,9 +11,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.conca.objective import Batch, Moments, Objective, Weights
 from tokmix_lens.core.kernels import product
-from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 
 _SHARPNESS = 3.0  # The posterior's logits, in standard deviations of a code.
 _SHRINKAGE = 0.5  # In mean variances. It keeps codes out of directions in which rows hardly vary.

@@ -7,12 +7,13 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.conca import surrogate_penalties
 from tokmix_lens.conca.conca_dictionary import normalise_groups
 from tokmix_lens.conca.objective import Batch, Objective, Weights
 from tokmix_lens.conca.surrogate_collapsed_step import collapsed_step
 from tokmix_lens.conca.surrogate_plain_step import plain_step
-from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 
 
 class Surrogate(Objective):

@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from tokmix_lens.activations.training_data import feed_of
+from tokmix_lens.activations.training_data import as_training_data
 from tokmix_lens.conca import checkpoints
 from tokmix_lens.conca.conca_dictionary import KIND, ConCA
 from tokmix_lens.conca.config import ConCAConfig
@@ -83,7 +83,7 @@ def train_conca(
     place = torch.device(torchrun.default_device() if device is None else device)
     lock = saving.locked(folder, KIND) if folder is not None and team.leads else nullcontext()
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(place.type, enabled=False), lock:
-        run = Run(config, feed_of(data, held_out, team, device=place), place, team)
+        run = Run(config, as_training_data(data, held_out, team, device=place), place, team)
         job = _Job(run, folder, callback if team.leads else None)
         job.start(resume, overwrite)
         return job.train(eval_every, checkpoint_every, progress and team.leads)
@@ -93,7 +93,7 @@ class _Job:
     """The loop around a `Run`: metrics, checkpoints, and the ways in which it can end."""
 
     def __init__(self, run: Run, folder: Path | None, callback: Callable[..., Any] | None) -> None:
-        self.run, self.feed, self.folder, self.callback = run, run.feed, folder, callback
+        self.run, self.training, self.folder, self.callback = run, run.training, folder, callback
         self.history: list[dict[str, float]] = []
         self.saved_step: int | None = None
         self._started = self._saved_at = time.monotonic()
@@ -113,9 +113,11 @@ class _Job:
         elif earlier is not None:
             checkpoints.resume(run, earlier, "The dictionary to resume", "Start a new run.")
         self._check_ranks_agree()
-        self._batches = self.feed.batches(run.config.batch_size, run.config.seed, run.step, run.device)
+        self._batches = self.training.batches(run.config.batch_size, run.config.seed, run.step, run.device)
         if earlier is not None:
-            if self.feed.trail.expects_more:  # Finding the next batch passes what was read, and checks it.
+            if (
+                self.training.read_record.expects_more
+            ):  # Finding the next batch passes what was read, and checks it.
                 self._batches = chain(list(islice(self._batches, 1)), self._batches)
             self.history = earlier.history.to_dict("records")
             self._started -= self.history[-1]["seconds"]
@@ -173,7 +175,7 @@ class _Job:
     def _log(self, call_back: bool = True) -> dict[str, float]:
         conca, config, objective = self.run.dictionary(), self.run.config, self.run.objective
         metrics, penalty = self._checked_error(conca), 0.0
-        held_out = self.feed.held_out[:: max(1, len(self.feed.held_out) // objective.held_out_rows)]
+        held_out = self.training.held_out[:: max(1, len(self.training.held_out) // objective.held_out_rows)]
         for rows in batches_for(conca, held_out, max(64, 2**23 // config.width)):
             penalty += objective.penalty(conca.encode_rows(rows)).sum().item()
         row = {"step": conca.step, "rows": conca.step * config.batch_size} | metrics
@@ -184,7 +186,7 @@ class _Job:
         return row
 
     def _checked_error(self, conca: ConCA) -> dict[str, float]:
-        metrics = conca.evaluate(self.feed.held_out)
+        metrics = conca.evaluate(self.training.held_out)
         first = self.history[0] if self.history else metrics
         rose = metrics["mse"] > _DIVERGED * first["mse"] and metrics["fvu"] > _DIVERGED
         if rose or not math.isfinite(metrics["mse"]):
@@ -208,9 +210,9 @@ class _Job:
 
     def _check_ranks_agree(self) -> None:
         team, device = self.run.ranks, self.run.device
-        mark, step = checkpoints.mark_of(self.feed).to(device), torch.tensor(self.run.step, device=device)
+        mark, step = checkpoints.mark_of(self.training).to(device), torch.tensor(self.run.step, device=device)
         team.add(mark, step)
-        if step != self.run.step * team.size or not checkpoints.same_data(self.feed, mark / team.size):
+        if step != self.run.step * team.size or not checkpoints.same_data(self.training, mark / team.size):
             raise ValueError(
                 "The ranks have different data or checkpoints. Give every rank the same data, and a to= "
                 "folder that they share: the trainer splits each batch among them."

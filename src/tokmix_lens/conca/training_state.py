@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from tokmix_lens.activations.outsized import without_outsized
-from tokmix_lens.activations.training_data import Feed, Standardiser
+from tokmix_lens.activations.rows import StreamRows
+from tokmix_lens.activations.training_data import Standardiser, TrainingData
 from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.conca.config import EPSILON, ConCAConfig
 from tokmix_lens.conca.objective import Moments, Objective, Weights, share_of
@@ -16,7 +17,6 @@ from tokmix_lens.conca.surrogate_objective import Surrogate
 from tokmix_lens.core.checks import check_memory
 from tokmix_lens.core.kernels import multiplies_bfloat16, product
 from tokmix_lens.core.torchrun import ALONE, Ranks
-from tokmix_lens.dictionaries.autoencoder import StreamRows
 
 OBJECTIVES: dict[str, type[Objective]] = {"posterior": Posterior, "surrogate": Surrogate}
 _ADAM: dict[str, Any] = {
@@ -32,18 +32,20 @@ _ADAM: dict[str, Any] = {
 class Run:
     """Trains on standardised rows, and gives out dictionaries for raw ones."""
 
-    def __init__(self, config: ConCAConfig, feed: Feed, device: torch.device, ranks: Ranks = ALONE) -> None:
-        self.config, self.feed, self.device, self.ranks = config, feed, device, ranks
-        self.step, d_model = 0, feed.sample.shape[1]
+    def __init__(
+        self, config: ConCAConfig, training: TrainingData, device: torch.device, ranks: Ranks = ALONE
+    ) -> None:
+        self.config, self.training, self.device, self.ranks = config, training, device, ranks
+        self.step, d_model = 0, training.sample.shape[1]
         self.objective = objective = OBJECTIVES[config.objective](config, d_model, device.type, ranks.size)
         shorten = objective.shortens_outsized
-        self.standardiser = Standardiser(feed, device, config.standardise, config.clip, shorten)
+        self.standardiser = Standardiser(training, device, config.standardise, config.clip, shorten)
         # Weights, gradients, Adam's two moments, the average and the result; and the step's codes.
         codes = 4 * config.batch_size // ranks.size if objective.holds_all_codes() else 0
         needed = 4 * config.width * (12 * d_model + codes)
         check_memory(needed, f"Training {config.width:,} codes", "Lower width or batch_size.", device)
         self._moments = self._batch_moments()
-        first = objective.initial_weights(self.standardiser(feed.sample))
+        first = objective.initial_weights(self.standardiser(training.sample))
         self.weights = Weights(*(weight.to(device) for weight in first))
         self.gradients, self._first, self._second = (
             Weights(*map(torch.zeros_like, self.weights)) for _ in range(3)
@@ -75,7 +77,7 @@ class Run:
 
     def dictionary(self) -> ConCA:
         """The weights as they are now, for raw rows. It has no levels yet."""
-        weights, origin = self._average or self.weights, self.feed.origin
+        weights, origin = self._average or self.weights, self.training.origin
         encoder, bias = weights.encoder[:, :-1], weights.encoder[:, -1].clone()
         if self._moments is not None:
             mean, covariance = self._moments
@@ -99,7 +101,7 @@ class Run:
     def measured_dictionary(self) -> ConCA:
         """The same, with the levels and vectors that its verbs need."""
         conca = self.dictionary()
-        conca.measure_levels(self.feed.sample)
+        conca.measure_levels(self.training.sample)
         return conca
 
     def state(self) -> dict[str, Tensor]:
@@ -119,8 +121,8 @@ class Run:
         """The mean and covariance that take a batch's place in the finished dictionary's BatchNorm."""
         if not self.config.normalises_by_batch:
             return None
-        rows = self.feed.sample
+        rows = self.training.sample
         if self.objective.shortens_outsized:
-            rows = without_outsized(rows, self.feed.origin)
+            rows = without_outsized(rows, self.training.origin)
         rows = self.standardiser(rows)
         return rows.mean(dim=0), rows.T.cov(correction=0).reshape(rows.shape[1], rows.shape[1])

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.activations.rows import Activations, RowsLike, StreamRows, read_rows
 from tokmix_lens.core.origin import Conversion, Origin
 from tokmix_lens.core.site import Site, parse_site
 
-Inputs = Activations | Float[Tensor, "*batch d_model"] | np.ndarray
-StreamRows = Float[Tensor, "n d_model"]
 CodeValues = Float[Tensor, "n k"]
 """For each row, the values of all codes or of `k` chosen ones."""
 
@@ -74,7 +71,7 @@ class Autoencoder(nn.Module):
     def check_origin(self, found: Origin) -> None:
         """Refuse a model for a reason that comparing origins does not show."""
 
-    def read(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
+    def read(self, x: RowsLike) -> Float[Tensor, "*batch d_model"]:
         """`x` as a tensor in this dictionary's coordinates. Activations from elsewhere are refused."""
         if isinstance(x, Activations):
             only_site = self.origin is None and self.site is not None
@@ -83,7 +80,7 @@ class Autoencoder(nn.Module):
             self.check_origin(x.origin)
         return read_rows(x, self.origin, self.d_model, "The activations")
 
-    def conversion_for(self, x: Inputs | None) -> Conversion | None:
+    def conversion_for(self, x: RowsLike | None) -> Conversion | None:
         """What `read` does to `x`, if it comes from weights that are processed differently."""
         return self.origin.conversion_from(x.origin) if self.origin and isinstance(x, Activations) else None
 

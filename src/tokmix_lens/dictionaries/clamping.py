@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.core.kernels import product
-from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 
 Vectors = Float[Tensor, "k d_model"]
 _MOST_ITERATIONS = 60

@@ -5,9 +5,10 @@ from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
-from tokmix_lens.dictionaries.autoencoder import Autoencoder, StreamRows
+from tokmix_lens.dictionaries.autoencoder import Autoencoder
 from tokmix_lens.hooks.hook import Edit, Stream
 from tokmix_lens.hooks.positions import Positions
 from tokmix_lens.hooks.token_grid import Grid

@@ -8,9 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.capturing.record import Places
 from tokmix_lens.core.origin import Origin
-from tokmix_lens.dictionaries.autoencoder import Autoencoder, CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import Autoencoder, CodeValues
 from tokmix_lens.dictionaries.code_edits import CodeEdit, TokenMask
 from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.hooks.positions import Positions
@@ -96,6 +97,5 @@ def recording_by(hook: Hook, model: Any, recording: CodeRecording) -> Iterator[C
     """Run the hook of a `RecordCodes` after the user's own hooks, for the length of a `with` block."""
     host = host_of(model)
     bound = hook_registry.bind(host, hook)
-    site = bound.hook.site
-    with hook_registry.reading(host, site, lambda stream: bound(stream, host.tracker.grid(stream))):
+    with hook_registry.recording_tap(host, bound.hook.site, bound):
         yield recording

@@ -14,12 +14,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.activations.rows import RowsLike, StreamRows
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.kernels import product, sorted_rows
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site
-from tokmix_lens.dictionaries.autoencoder import CodeValues, Inputs, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.clamping import Readout
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
 from tokmix_lens.dictionaries.row_errors import sample_for
@@ -60,7 +61,7 @@ class DenseDictionary(Dictionary):
         check_choice("name", name, tuple(LEVELS))
         return self.code_quantiles[:, QUANTILES.index(LEVELS[name])].clone()
 
-    def measure_levels(self, x: Inputs) -> None:
+    def measure_levels(self, x: RowsLike) -> None:
         """Take each code's levels and its row of `vectors` from up to 16,384 rows, less the outsized ones."""
         place = self.decoder.device.type
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(place, enabled=False):

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from tokmix_lens.activations.live import Live
-from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.activations.rows import Activations, RowsLike, read_rows
 from tokmix_lens.activations.text_hashes import Hashes
 from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice, check_memory, is_integer
@@ -22,7 +22,7 @@ from tokmix_lens.core.reading import UNKNOWN, Reading
 from tokmix_lens.core.site import Site
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.views import Summarised, View, fragment, place
-from tokmix_lens.dictionaries.autoencoder import Autoencoder, Inputs
+from tokmix_lens.dictionaries.autoencoder import Autoencoder
 from tokmix_lens.dictionaries.code_edits import CodeEdit, SetCodes, Splice, SteerCodes
 from tokmix_lens.dictionaries.code_recording import CodeRecording, RecordCodes, recording_by
 from tokmix_lens.dictionaries.row_errors import row_errors
@@ -73,7 +73,7 @@ class Dictionary(Summarised, Autoencoder):
         """How the texts that it was made on were read."""
         return self.reading.to_json()
 
-    def encode(self, x: Inputs, codes: Codes | None = None) -> Float[Tensor, "*batch n_codes"]:
+    def encode(self, x: RowsLike, codes: Codes | None = None) -> Float[Tensor, "*batch n_codes"]:
         """The codes of raw activations: all of them, or only those listed."""
         chosen = None if codes is None else list(self.check_codes(codes))
         rows = self.read(x)
@@ -87,7 +87,7 @@ class Dictionary(Summarised, Autoencoder):
         return z
 
     def decode(
-        self, z: Float[Tensor, "*batch n_codes"], rows: Inputs | None = None
+        self, z: Float[Tensor, "*batch n_codes"], rows: RowsLike | None = None
     ) -> Float[Tensor, "*batch d_model"]:
         """The activations that codes stand for.
 
@@ -106,12 +106,12 @@ class Dictionary(Summarised, Autoencoder):
             self.on_rows(lambda flat: self.encode_rows(flat, [0]), self.read(rows))  # It keeps their scales.
         return self._converted_back(self.on_rows(self.decode_rows, codes), rows)
 
-    def forward(self, x: Inputs) -> Float[Tensor, "*batch d_model"]:
+    def forward(self, x: RowsLike) -> Float[Tensor, "*batch d_model"]:
         """Reconstruct activations: `decode(encode(x))`, by a faster way where there is one."""
         self.refresh()
         return self._converted_back(self.on_rows(self.reconstruct_rows, self.read(x)), x)
 
-    def evaluate(self, x: Inputs, *, batch_size: int = 4096) -> dict[str, float]:
+    def evaluate(self, x: RowsLike, *, batch_size: int = 4096) -> dict[str, float]:
         """How well rows are reconstructed.
 
         Returns `mse`, the squared error of a row in raw units, summed over dimensions, and `fvu`, that
@@ -304,7 +304,7 @@ class Dictionary(Summarised, Autoencoder):
         self.trained_on = saved.tensors["trained_on"].numpy() if "trained_on" in saved.tensors else None
         return self
 
-    def _converted_back(self, result: Tensor, x: Inputs | None) -> Tensor:
+    def _converted_back(self, result: Tensor, x: RowsLike | None) -> Tensor:
         conversion = self.conversion_for(x)
         return conversion.rows_back(result) if conversion else result
 

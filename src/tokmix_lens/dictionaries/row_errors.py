@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tokmix_lens.activations.live import Live
 from tokmix_lens.activations.outsized import is_outsized, usual_norm
-from tokmix_lens.activations.rows import Activations
+from tokmix_lens.activations.rows import Activations, RowsLike, StreamRows
 from tokmix_lens.activations.training_data import SAMPLE_ROWS
 from tokmix_lens.core.checks import check_count, check_finite
-from tokmix_lens.dictionaries.autoencoder import Autoencoder, Inputs, StreamRows
+from tokmix_lens.dictionaries.autoencoder import Autoencoder
 
 
-def batches_for(dictionary: Autoencoder, x: Inputs, batch_size: int) -> Iterator[StreamRows]:
+def batches_for(dictionary: Autoencoder, x: RowsLike, batch_size: int) -> Iterator[StreamRows]:
     """Rows in order, in the dictionary's coordinates and on its device."""
     check_count("batch_size", batch_size)
     for part in x.parts() if isinstance(x, Activations) else [x]:
@@ -26,7 +26,7 @@ def batches_for(dictionary: Autoencoder, x: Inputs, batch_size: int) -> Iterator
         yield from (batch.to(dictionary.decoder) for batch in rows.split(batch_size))
 
 
-def outsized_among(dictionary: Autoencoder, x: Inputs) -> Bool[Tensor, "n"]:
+def outsized_among(dictionary: Autoencoder, x: RowsLike) -> Bool[Tensor, "n"]:
     """Which rows of `x` are outsized."""
     norms = torch.cat([rows.norm(dim=1).cpu() for rows in batches_for(dictionary, x, 4096)])
     return is_outsized(norms, usual_norm(norms, dictionary.origin or getattr(x, "origin", None)))
@@ -41,7 +41,7 @@ def with_flags(
         flags = flags[len(rows) :]
 
 
-def sample_for(dictionary: Autoencoder, x: Inputs | Live) -> StreamRows:
+def sample_for(dictionary: Autoencoder, x: RowsLike | Live) -> StreamRows:
     """Rows for statistics, in the dictionary's coordinates: all, or 16,384 drawn from all over `x`."""
     x = next(x.parts()) if isinstance(x, Live) else x
     x = x if isinstance(x, Activations) else dictionary.read(x).reshape(-1, dictionary.d_model)
@@ -52,7 +52,7 @@ def sample_for(dictionary: Autoencoder, x: Inputs | Live) -> StreamRows:
 
 @torch.no_grad()
 def row_errors(
-    dictionary: Autoencoder, x: Inputs, batch_size: int
+    dictionary: Autoencoder, x: RowsLike, batch_size: int
 ) -> tuple[Float[Tensor, "2 m"], Bool[Tensor, "n"]]:
     """Each ordinary row's squared error and squared distance from their mean, in `x`'s own units.
 

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from tokmix_lens.activations.rows import Activations
+from tokmix_lens.activations.rows import Activations, RowsLike
 from tokmix_lens.capturing.capture import capture_sites, reading_like, site_like
 from tokmix_lens.capturing.packing import ids_as_read
 from tokmix_lens.core.checks import check_count
@@ -29,15 +29,13 @@ from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.stats.splits import clusters_of, linked_pairs
 from tokmix_lens.stats.task_splits import split_task
 
-ActsOrTensor = Activations | Float[Tensor, "n d_model"]
-
 
 class ConceptRows(NamedTuple):
     """One concept. Row `i` of `source` and of `target` are a pair."""
 
     name: str
-    source: ActsOrTensor
-    target: ActsOrTensor
+    source: RowsLike
+    target: RowsLike
     repeated: Bool[np.ndarray, "n"] | None = None
     """Pairs that have come before. Held-out figures leave them out."""
     groups: Int[np.ndarray, "n"] | None = None
@@ -70,9 +68,9 @@ class TaskRows:
     """One two-class task, already split."""
 
     name: str
-    train: ActsOrTensor
+    train: RowsLike
     train_labels: Bool[Tensor, "n_train"]
-    test: ActsOrTensor
+    test: RowsLike
     test_labels: Bool[Tensor, "n_test"]
     shifted: bool = False
     test_groups: Int[np.ndarray, "n_test"] | None = None
@@ -193,7 +191,7 @@ def past_first_position(host: Host, texts: list[str], reading: Reading) -> Readi
     return replace(reading, bos=True)
 
 
-def as_seen(rows: ActsOrTensor) -> Float[Tensor, "n d_model"]:
+def as_seen(rows: RowsLike) -> Float[Tensor, "n d_model"]:
     """Rows for a supervised probe: in the model's own units, without what it ignores."""
     if isinstance(rows, Activations):
         return rows.origin.as_seen(rows.tensor)
@@ -201,11 +199,10 @@ def as_seen(rows: ActsOrTensor) -> Float[Tensor, "n d_model"]:
 
 
 @torch.no_grad()
-def codes_of(dictionary: Dictionary, rows: ActsOrTensor) -> Float[Tensor, "n n_codes"]:
+def codes_of(dictionary: Dictionary, rows: RowsLike) -> Float[Tensor, "n n_codes"]:
     """The codes of rows, left on the dictionary's device."""
-    return dictionary.on_rows(
-        dictionary.encode_rows, dictionary.read(rows).to(dictionary.decoder.device)
-    ).float()
+    on_device = dictionary.read(rows).to(dictionary.decoder.device)
+    return dictionary.on_rows(dictionary.encode_rows, on_device).float()
 
 
 def checked(items: Any, kind: type, maker: str) -> list[Any]:

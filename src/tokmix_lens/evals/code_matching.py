@@ -14,6 +14,7 @@ from tokmix_lens.core.kernels import product
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
 from tokmix_lens.dictionaries.row_errors import outsized_among
 from tokmix_lens.evals.captured_inputs import codes_of
+from tokmix_lens.stats.correlation import unit_columns
 
 _ENTRIES_AT_ONCE = 2**27
 
@@ -53,9 +54,9 @@ def align(
     halves = [acts[half] for half in drawn[~outsized_among(a, acts[drawn])].chunk(2)]
     device, match, found = b.decoder.device, [], []
     # Of b, a block of codes at a time would need every row encoded again, so its codes are held whole.
-    theirs = [_unit_columns(codes_of(b, half)) for half in halves]
+    theirs = [unit_columns(codes_of(b, half)) for half in halves]
     for block in chosen.split(max(1, _ENTRIES_AT_ONCE // max(b.n_codes, len(drawn)) // 4)):
-        own = [_unit_columns(a.encode(half, block).to(device)) for half in halves]
+        own = [unit_columns(a.encode(half, block).to(device)) for half in halves]
         strength, best = product(own[0].T, theirs[0]).abs_().max(dim=1)
         match.append(torch.where(strength > 0, best, -1).cpu())
         found.append((own[1] * theirs[1][:, best]).sum(dim=0).cpu())
@@ -65,12 +66,6 @@ def align(
         {"match": pd.array(matched.numpy(), "Int64"), "correlation": torch.cat(found), "cosine": cosine}
     )
     return table.where(table["match"] >= 0).set_index(pd.Index(chosen.numpy(), name="code")).reset_index()
-
-
-def _unit_columns(z: Float[Tensor, "n k"]) -> Float[Tensor, "n k"]:
-    z = z - z[:1]
-    z -= z.mean(dim=0)
-    return z.div_(z.norm(dim=0).clamp(min=1e-30))
 
 
 def _vectors(dictionary: Dictionary, codes: Tensor, acts: Any) -> Float[Tensor, "k d_model"]:

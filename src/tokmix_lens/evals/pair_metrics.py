@@ -10,13 +10,15 @@ from jaxtyping import Float, Int
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
+from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.kernels import sorted_rows
-from tokmix_lens.dictionaries.autoencoder import CodeValues, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.captured_inputs import ConceptRows, as_seen, checked, codes_of
 from tokmix_lens.evals.item_scores import scores, summarised
 from tokmix_lens.stats import wide_logistic
+from tokmix_lens.stats.correlation import correlations
 from tokmix_lens.stats.same_text import numbered
 
 _THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5)
@@ -163,14 +165,6 @@ def _matched(on_fit: np.ndarray, on_test: np.ndarray, absolute: bool) -> tuple[n
     """Each concept's test correlation with the code, and the sign, that fitting gives it; and that code."""
     pairing = linear_sum_assignment(np.abs(on_fit) if absolute else on_fit, maximize=True)
     return on_test[pairing] * (np.sign(on_fit[pairing]) if absolute else 1), pairing[1]
-
-
-def correlations(target: Float[Tensor, "n"], columns: Float[Tensor, "n k"]) -> Float[Tensor, "k"]:
-    """Pearson's r with each column, and 0 where either is constant."""
-    target, columns = (target - target.mean()).to(columns), columns - columns[:1]
-    columns = columns.sub_(columns.mean(dim=0))
-    r = (target / target.norm()) @ columns / columns.square().sum(dim=0).sqrt()
-    return r.nan_to_num(0, 0, 0).clamp(-1, 1)
 
 
 def rank_fraction(

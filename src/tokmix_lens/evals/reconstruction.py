@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from tokmix_lens.activations.rows import Activations
-from tokmix_lens.dictionaries.autoencoder import Inputs
+from tokmix_lens.activations.rows import Activations, RowsLike
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.dictionaries.row_errors import batches_for, row_errors
 from tokmix_lens.evals.item_scores import scores, summarised
@@ -13,7 +12,7 @@ from tokmix_lens.evals.item_scores import scores, summarised
 
 @torch.no_grad()
 def reconstruction(
-    dictionary: Dictionary, acts: Inputs, *, batch_size: int = 1024, detail: bool = False
+    dictionary: Dictionary, acts: RowsLike, *, batch_size: int = 1024, detail: bool = False
 ) -> pd.DataFrame:
     """The error in three units, and `l0` for a sparse dictionary. Intervals are over texts.
 

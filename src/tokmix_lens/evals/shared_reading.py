@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokmix_lens.core.messages import argument
 from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.dictionaries.dictionary import Dictionary
@@ -33,7 +34,8 @@ def shared_reading(
     starts = {name: d.tokenisation["bos"] for name, d in named.items() if "bos" in d.tokenisation}
     if bos is None and len(set(starts.values())) > 1:
         raise ValueError(
-            f"These dictionaries differ in whether texts start with BOS: {starts}. Choose with bos=."
+            f"These dictionaries differ in whether texts start with BOS: {starts}. "
+            f"Choose with {argument('bos')}."
         )
     lengths = [length for d in named.values() if (length := d.reading.max_length)]
     if max_length is None and lengths:

@@ -16,8 +16,8 @@ from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.captured_inputs import TaskRows, checked, codes_of
 from tokmix_lens.evals.item_scores import by_item, scores, summarised
-from tokmix_lens.evals.pair_metrics import correlations
 from tokmix_lens.stats import wide_logistic
+from tokmix_lens.stats.correlation import correlations
 
 SHOTS = (4, 8, 16, 32, 128)
 _MANY_TASKS = 5

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from tokmix_lens.activations.outsized import fit_to_learn_from
 from tokmix_lens.activations.repeats import Marks
-from tokmix_lens.activations.rows import Activations, read_rows
+from tokmix_lens.activations.rows import Activations, RowsLike, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, check_finite
-from tokmix_lens.core.messages import listing
+from tokmix_lens.core.messages import argument, listing
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.core.table_kinds import of_kind
@@ -30,8 +30,6 @@ from tokmix_lens.mixture.paper_recipe import solve_paper
 from tokmix_lens.mixture.solver import Mixture, solve
 from tokmix_lens.stats.same_text import joined
 from tokmix_lens.steering.direction import Direction
-
-Inputs = Activations | Float[Tensor, "n d_model"] | np.ndarray
 
 
 class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
@@ -90,7 +88,7 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
         self.epochs = epochs
         self.seed = seed
 
-    def fit(self, X: Inputs, y: Any) -> Self:
+    def fit(self, X: RowsLike, y: Any) -> Self:
         """Fit on one site's activations and a label, of any type, for each row."""
         self.check_parameters()
         head = as_head(self.head)
@@ -103,7 +101,7 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
             if (seen.amax(dim=0) - seen.amin(dim=0)).max() <= 1e-5 * rows[0].abs().max():
                 raise ValueError(
                     "Every row has the same activations, so there is nothing to fit. Check that the texts "
-                    "differ, and use a deeper site or pool='mean'."
+                    f"differ, and use a deeper site or {argument('pool', 'mean')}."
                 )
             targets = torch.tensor(class_ids, device=rows.device)
             if self.solver == "paper":
@@ -165,11 +163,11 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
         for stale in ("report_", "sites_", "split_", "beats_chance_", "n_joined_", "_clusters"):
             self.__dict__.pop(stale, None)  # find_mixture's figures describe its own fit.
 
-    def remember_clusters(self, X: Inputs, clusters: np.ndarray) -> None:
+    def remember_clusters(self, X: RowsLike, clusters: np.ndarray) -> None:
         # Which of these rows a split must hold together, since rows alone don't show near repeats.
         self._clusters = Marks(self._rows_of(X), self.origin_), clusters
 
-    def clusters_of_rows(self, X: Inputs) -> np.ndarray:
+    def clusters_of_rows(self, X: RowsLike) -> np.ndarray:
         # A number for each row, shared by its repeats and by the rows that `find_mixture` kept with it.
         rows = self._rows_of(X)
         repeats = Marks(rows, self.origin_).numbers()
@@ -188,11 +186,11 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
             f"chance is {1 / len(self.classes_):.1%}."
         )
 
-    def was_fitted_on(self, X: Inputs) -> np.ndarray:
+    def was_fitted_on(self, X: RowsLike) -> np.ndarray:
         """For each row, whether it was among those of the fit."""
         return self._marks.hold(self._rows_of(X))
 
-    def decision_function(self, X: Inputs) -> np.ndarray:
+    def decision_function(self, X: RowsLike) -> np.ndarray:
         """Logits `[n, classes]`; with two classes, the second's log-odds `[n]`."""
         rows = self._rows_of(X).cpu().double()
         if isinstance(X, Activations) and self.origin_ is not None:
@@ -200,18 +198,18 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
         scores = (rows @ torch.from_numpy(self.coef_).T).numpy() + self.intercept_
         return scores[:, 0] if len(self.classes_) == 2 else scores
 
-    def predict_proba(self, X: Inputs) -> np.ndarray:
+    def predict_proba(self, X: RowsLike) -> np.ndarray:
         """Probabilities, a column for each of `classes_`."""
         scores = self.decision_function(X)
         logits = np.column_stack([np.zeros_like(scores), scores]) if scores.ndim == 1 else scores
         return softmax(logits, axis=1)
 
-    def predict(self, X: Inputs) -> np.ndarray:
+    def predict(self, X: RowsLike) -> np.ndarray:
         """The likeliest label of each row."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
-    def score(self, X: Inputs, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: RowsLike, y: Any, sample_weight: Any = None) -> float:
         """Accuracy, for labels of any type."""
         best = self.predict_proba(X).argmax(axis=1)
         known = pd.Index(list(map(composed, self.classes_)), tupleize_cols=False)
@@ -264,7 +262,7 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:  # scikit-learn's would show only the parameters.
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
-    def _rows_of(self, X: Inputs) -> Float[Tensor, "n d_model"]:
+    def _rows_of(self, X: RowsLike) -> Float[Tensor, "n d_model"]:
         check_is_fitted(self)
         return _matrix(X, self.origin_, self.n_features_in_)
 
@@ -299,7 +297,7 @@ def _compare_captures(fitted: dict[str, Any], given: dict[str, Any]) -> None:
             )
 
 
-def _matrix(x: Inputs, origin: Origin | None, width: int) -> Float[Tensor, "n d_model"]:
+def _matrix(x: RowsLike, origin: Origin | None, width: int) -> Float[Tensor, "n d_model"]:
     rows = read_rows(x, origin, width, "These activations").detach()
     if rows.ndim != 2 or not len(rows):
         raise ValueError(

@@ -1,21 +1,23 @@
 """Put hooks on a model and take them off, leaving everyone else's alone."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tokmix_lens.core.site import Site, parse_site
 from tokmix_lens.hooks.hook import BoundHook, Hook, Stream
+from tokmix_lens.hooks.token_grid import Grid
 from tokmix_lens.models import threads
-from tokmix_lens.models.hosts.base import Host, Tap, TorchHook
+from tokmix_lens.models.hosts.base import Host, TorchHook
 from tokmix_lens.models.hosts.gradient_checkpointing import check_not_checkpointed, is_recomputing
 from tokmix_lens.models.origins import site_origins
 from tokmix_lens.models.removable import Removable
 
 REGISTRY = "_tokmix_lens"
 """The attribute under which a model holds its registry, and through that its host."""
+_Recorder = Callable[[Stream, Grid], Stream | None]
 
 
 class _Running(threads.PerThread):
@@ -247,8 +249,8 @@ def _announce(gone: list[Hook], new: list[Hook]) -> None:
 
 
 @contextmanager
-def reading(host: Host, site: Site, read: Tap) -> Iterator[None]:
-    """Inside the block, call a tap that needs positions and stays behind our edits."""
+def recording_tap(host: Host, site: Site, read: _Recorder) -> Iterator[None]:
+    """Inside the block, call `read(stream, grid)` at a site, behind all our edits."""
     registry = vars(host.model)[REGISTRY]
     with ExitStack() as stack:
         scope = stack.enter_context(scope_here(inherited=True))
@@ -260,12 +262,12 @@ def reading(host: Host, site: Site, read: Tap) -> Iterator[None]:
         yield
 
 
-def _read(host: Host, scope: Scope, lock: threads.Lock, read: Tap, stream: Stream) -> Stream | None:
+def _read(host: Host, scope: Scope, lock: threads.Lock, read: _Recorder, stream: Stream) -> Stream | None:
     if _is_ignored(host) or not scope.covers_this_thread():
         return None
     check_not_checkpointed()
     with lock:
-        return read(stream)
+        return read(stream, host.tracker.grid(stream))
 
 
 def _is_ignored(host: Host) -> bool:

@@ -209,7 +209,9 @@ class _Tokeniser:
             item = [{"role": "user", "content": item}]
         check_messages(item, row)
         if self.template is None:
-            raise ValueError(f"{self.name} has no chat template. Pass plain strings, without chat=True.")
+            raise ValueError(
+                f"{self.name} has no chat template. Pass plain strings, without {argument('chat', True)}."
+            )
         return item
 
     def ids(self, items: Sequence[Any]) -> list[list[int]]:

@@ -23,7 +23,7 @@ from tokmix_lens.models.lm_head import unembedding
 from tokmix_lens.papers.synthetic_graph import finished, synthetic_graph
 from tokmix_lens.saes.sae_dictionary import SAEDictionary
 from tokmix_lens.saes.train_sae import train_sae
-from tokmix_lens.studies.compare import Bench, Inputs
+from tokmix_lens.studies.compare import Bench, BenchData
 from tokmix_lens.studies.study_folder import StudyFolder
 from tokmix_lens.studies.verdicts import judged
 
@@ -57,7 +57,7 @@ class Experiments:
 
     model: Any
     corpus: Corpus
-    inputs: Inputs
+    inputs: BenchData
     study: StudyFolder
     size: Scale
     live: bool

@@ -21,7 +21,7 @@ from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.origins import site_origins
 from tokmix_lens.papers.conca_experiments import Experiments, Scale
 from tokmix_lens.stats.task_splits import split_task
-from tokmix_lens.studies.compare import Inputs
+from tokmix_lens.studies.compare import BenchData
 from tokmix_lens.studies.study_folder import digest, opened
 
 PARTS = ("tables", "diagnostics", "synthetic", "ablation")
@@ -118,7 +118,7 @@ def reproduce_conca(
             split_task(name, task, size.task_rows, size.task_rows, 0)
     settings = asdict(size) | {name: digest(value) for name, value in given.items()} | {"live": live}
     tables: dict[str, pd.DataFrame] = {}
-    inputs = Inputs(texts[:_EVALUATION_TEXTS], given["pairs"], given["tasks"])
+    inputs = BenchData(texts[:_EVALUATION_TEXTS], given["pairs"], given["tasks"])
     with opened(out, origin, settings) as study:
         training = source.after(_EVALUATION_TEXTS)
         experiments = Experiments(model, training, inputs, study, size, live=live, progress=progress)

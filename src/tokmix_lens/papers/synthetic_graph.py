@@ -1,6 +1,6 @@
 """The ConCA paper's synthetic experiment (appendix M), in which the true concepts are known."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from tokmix_lens.conca.trainer import train_conca
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.table_kinds import of_kind
+from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.evals.item_scores import scores, summarised
 from tokmix_lens.saes.train_sae import train_sae
 from tokmix_lens.stats import wide_logistic
@@ -26,6 +27,7 @@ from tokmix_lens.studies.verdicts import judged
 
 _LATENTS, _WIDTH = 5, 10
 _BITS = torch.arange(2**_LATENTS)[:, None] >> torch.arange(_LATENTS) & 1
+Trained = TypeVar("Trained", bound=Dictionary)
 
 
 def synthetic_graph(
@@ -73,7 +75,7 @@ def synthetic_graph(
     return of_kind("comparison", pd.concat([comparison, probe], ignore_index=True))
 
 
-def finished(dictionary: Any) -> Any:
+def finished(dictionary: Trained) -> Trained:
     """A trainer that is interrupted returns what it has, which must not be scored as if finished."""
     if not dictionary.finished:
         raise KeyboardInterrupt

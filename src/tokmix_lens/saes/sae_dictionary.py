@@ -10,11 +10,12 @@ from jaxtyping import Float
 from sae_lens import SAE
 from torch import Tensor
 
+from tokmix_lens.activations.rows import RowsLike, StreamRows
 from tokmix_lens.core import saving
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.reading import Reading
-from tokmix_lens.dictionaries.autoencoder import CodeValues, Inputs, StreamRows
+from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among, with_flags
 from tokmix_lens.saes.metadata import Expectations, without_local_paths
@@ -75,7 +76,7 @@ class SAEDictionary(Dictionary):
         return torch.where(self.highest > 0, self.highest, torch.nan)
 
     @torch.no_grad()
-    def measure_levels(self, x: Inputs) -> None:
+    def measure_levels(self, x: RowsLike) -> None:
         """Take each code's `"on"` level from these rows. Outsized ones count only if no other turns it on."""
         ordinary, overall = self.level("off"), self.level("off")
         batches = batches_for(self, x, max(64, 2**24 // self.n_codes))

@@ -15,7 +15,7 @@ from sae_lens.saes.sae import SAEConfig, SAEMetadata
 from sae_lens.training.sae_trainer import SAETrainer
 
 from tokmix_lens.activations.outsized import without_outsized
-from tokmix_lens.activations.training_data import Standardiser, feed_of
+from tokmix_lens.activations.training_data import Standardiser, as_training_data
 from tokmix_lens.core.checks import check_choice, check_count, check_memory
 from tokmix_lens.core.kernels import multiplies_bfloat16
 from tokmix_lens.core.messages import listing
@@ -73,9 +73,9 @@ def train_sae(
     sparsity = {"k": k, "l1_coefficient": l1_coefficient, "l0_coefficient": l0_coefficient, "p_end": p_end}
     options = {name: value for name, value in sparsity.items() if value is not None} | sae_lens_settings
     place = torch.device(default_device() if device is None else device)
-    feed = feed_of(data, held_out, device=place)
-    origin, standardiser = feed.origin, Standardiser(feed, place, standardise)
-    d_model = feed.sample.shape[1]
+    training = as_training_data(data, held_out, device=place)
+    origin, standardiser = training.origin, Standardiser(training, place, standardise)
+    d_model = training.sample.shape[1]
     needed = 4 * width * (10 * d_model + 5 * batch_size)
     check_memory(needed, f"Training {width:,} features", "Lower width or batch_size.", place)
     if origin is not None and site is not None:
@@ -84,7 +84,7 @@ def train_sae(
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(seed)
         sae = _untrained(kind, d_model, width, steps, options).to(place)
-    sae.b_dec.data = standardiser(without_outsized(feed.sample, origin)).mean(dim=0)
+    sae.b_dec.data = standardiser(without_outsized(training.sample, origin)).mean(dim=0)
     settings = SAETrainerConfig(
         total_training_samples=steps * batch_size,
         train_batch_size_samples=batch_size,
@@ -100,7 +100,7 @@ def train_sae(
 
     def measured() -> SAEDictionary:
         dictionary = _for_raw_rows(sae, standardiser, metadata)
-        step, held = trainer.n_training_steps, feed.held_out
+        step, held = trainer.n_training_steps, training.held_out
         active = sum(int(dictionary.encode(rows).count_nonzero()) for rows in held.split(1024)) / len(held)
         row = {"step": step, "rows": step * batch_size} | dictionary.evaluate(held)
         if not row["mse"] < float("inf"):
@@ -112,7 +112,7 @@ def train_sae(
             callback(dict(history[-1]))
         return dictionary
 
-    batches = feed.batches(batch_size, seed, 0, place)
+    batches = training.batches(batch_size, seed, 0, place)
     with torch.inference_mode(False), torch.enable_grad(), suppress(KeyboardInterrupt):
         for step, rows in zip(progress_bar(range(steps), kind, progress), batches, strict=False):
             if step % eval_every == 0:
@@ -125,8 +125,8 @@ def train_sae(
     callback = callback if done == steps else None
     result = measured()
     result.history, result.finished = of_kind("training", pd.DataFrame(history)), done == steps
-    result.measure_levels(feed.sample)
-    result.trained_on = feed.trail.hashes()
+    result.measure_levels(training.sample)
+    result.trained_on = training.read_record.hashes()
     if not result.finished:
         message = f"Training stopped at step {done} of {steps}: it was interrupted, or the data ran out."
         warnings.warn(message, stacklevel=2)

@@ -89,14 +89,14 @@ def compare(
     host = host_of(model)
     site, reading = shared_reading(host, dictionaries, bos=bos, max_length=max_length, max_tokens=max_tokens)
     corpus = open_corpus(host, texts, text, encoding, isinstance(texts, str))
-    inputs = Inputs(corpus, read_pairs(pairs, encoding=encoding), tasks)
+    inputs = BenchData(corpus, read_pairs(pairs, encoding=encoding), tasks)
     bench = Bench(
         model, site, reading, inputs, only=only, unseen_by=dictionaries, seed=seed, progress=progress
     )
     return bench.against_controls(dictionaries)
 
 
-class Inputs(NamedTuple):
+class BenchData(NamedTuple):
     """What dictionaries are judged on."""
 
     texts: Iterable[Any]
@@ -115,7 +115,7 @@ class Bench:
         model: Any,
         site: Site,
         reading: Reading,
-        inputs: Inputs,
+        inputs: BenchData,
         *,
         only: Any = None,
         unseen_by: Mapping[str, Dictionary] | None = None,

@@ -16,7 +16,7 @@ from tokmix_lens.core.reading import Reading
 from tokmix_lens.core.site import parse_site
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.hooks.hook import Hook
+from tokmix_lens.hooks.hook import Hook, as_hooks
 from tokmix_lens.mixture import baselines
 from tokmix_lens.mixture.baselines import DENSE_PROBE, DIFFERENCE_IN_MEANS, MIXTURE, Labelled
 from tokmix_lens.mixture.probe import contrasts
@@ -27,7 +27,7 @@ from tokmix_lens.models.tokenising import Texts, as_list
 from tokmix_lens.stats.intervals import grouped_ratio, share_interval
 from tokmix_lens.stats.same_text import exact_repeats
 from tokmix_lens.steering.direction import Direction
-from tokmix_lens.steering.kl_meter import Meter, are_rendered, as_hooks, prefixed
+from tokmix_lens.steering.kl_meter import Meter, are_rendered, prefixed
 from tokmix_lens.steering.strength import Steerable, as_directions, steering_hooks, strength_for
 from tokmix_lens.studies.study_inputs import split_texts
 

@@ -111,6 +111,6 @@ def feature_alignment(
     return of_kind("alignment", pd.DataFrame(records))
 
 
-def _directions(probe: TokenMixtureProbe, dictionary: Any) -> list[Direction]:
-    site = getattr(dictionary, "site", None) if probe.origin_ is None else None
+def _directions(probe: TokenMixtureProbe, dictionary: Dictionary) -> list[Direction]:
+    site = dictionary.site if probe.origin_ is None else None
     return [probe.direction(label, site=site) for label in probe.classes_.tolist()]

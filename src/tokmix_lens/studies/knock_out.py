@@ -8,13 +8,13 @@ import pandas as pd
 import torch
 from sklearn.utils.validation import check_is_fitted
 
-from tokmix_lens.activations.rows import read_rows
+from tokmix_lens.activations.rows import RowsLike, read_rows
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.core.unembedding import as_head
 from tokmix_lens.data.labels import as_column
-from tokmix_lens.mixture.probe import Inputs, TokenMixtureProbe
+from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.tokenising import Texts
 from tokmix_lens.stats.intervals import lead_interval, p_value
 from tokmix_lens.studies.study_inputs import row_clusters
@@ -24,7 +24,7 @@ _MOST_TOKENS = 10_000
 
 def knock_out(
     probe: TokenMixtureProbe,
-    acts: Inputs,
+    acts: RowsLike,
     labels: Any,
     counts: int | Sequence[int] = (1, 2, 5, 10, 20),
     *,

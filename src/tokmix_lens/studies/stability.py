@@ -8,11 +8,12 @@ import pandas as pd
 from sklearn.base import clone
 from sklearn.utils.validation import check_is_fitted
 
+from tokmix_lens.activations.rows import RowsLike
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.table_kinds import of_kind
 from tokmix_lens.data.labels import number_labels
-from tokmix_lens.mixture.probe import Inputs, TokenMixtureProbe
+from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.tokenising import Texts
 from tokmix_lens.stats.intervals import share_interval
 from tokmix_lens.stats.splits import draw_clusters
@@ -21,7 +22,7 @@ from tokmix_lens.studies.study_inputs import row_clusters
 
 def stability(
     probe: TokenMixtureProbe,
-    acts: Inputs,
+    acts: RowsLike,
     labels: Any,
     *,
     groups: Any = None,
@@ -71,7 +72,7 @@ def _favoured(probe: TokenMixtureProbe) -> list[tuple[Any, ...]]:
 
 
 def refitted(
-    probe: TokenMixtureProbe, acts: Inputs, labels: Any, random: np.random.Generator
+    probe: TokenMixtureProbe, acts: RowsLike, labels: Any, random: np.random.Generator
 ) -> TokenMixtureProbe:
     """From a new start. On few rows, the paper's recipe keeps many tokens that its start favoured."""
     return clone(probe).set_params(seed=int(random.integers(2**31))).fit(acts, labels)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
+from tokmix_lens.activations.rows import RowsLike
 from tokmix_lens.capturing.capture import parse_sites
 from tokmix_lens.capturing.packing import ids_as_read
 from tokmix_lens.core.checks import check_count
@@ -15,7 +16,7 @@ from tokmix_lens.core.site import Site
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.mixture.baselines import Labelled
-from tokmix_lens.mixture.probe import Inputs, TokenMixtureProbe
+from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.tokenising import Texts, as_list, decoded
 from tokmix_lens.stats.splits import PARTS, clusters_of, partition, with_groups
@@ -48,7 +49,7 @@ def split_texts(
 
 
 def row_clusters(
-    probe: TokenMixtureProbe, acts: Inputs, groups: Any, texts: Texts, class_ids: np.ndarray
+    probe: TokenMixtureProbe, acts: RowsLike, groups: Any, texts: Texts, class_ids: np.ndarray
 ) -> np.ndarray:
     """Number the rows so that a group, repeats of a row, and texts that are nearly equal share one."""
     clusters = with_groups(probe.clusters_of_rows(acts), groups)
