@@ -14,6 +14,13 @@ def signature(function):
     return str(found.replace(parameters=kept, return_annotation=found.empty))
 
 
+def members(thing):
+    """A class's own. ConCA's include those that it shares with the dense controls."""
+    if thing is tml.ConCA:
+        return vars(thing) | {name: getattr(thing, name) for name in ("level", "measure_levels", "quantiles")}
+    return vars(thing) if inspect.isclass(thing) else {}
+
+
 def entry(name, thing, level):
     lines = [f"{'#' * level} `{name}`", ""]
     call = (
@@ -29,8 +36,7 @@ def entry(name, thing, level):
             lines.append(f"- `{key}`: {line.partition(': ')[2]}")
         else:
             lines.append(line.removeprefix("    "))
-    members = vars(thing).items() if inspect.isclass(thing) else ()
-    for member, value in members:
+    for member, value in members(thing).items():
         if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property)) and value.__doc__:
             lines += ["", entry(f"{name}.{member}", value, level + 1)]
     return "\n".join(lines).rstrip()
