@@ -7,7 +7,7 @@ from .conca.conca_dictionary import ConCA as ConCA
 from .conca.config import ConCAConfig as ConCAConfig
 from .conca.controls import controls as controls
 from .conca.trainer import train_conca as train_conca
-from .core.table_files import save_table as save_table
+from .core.save_table import save_table as save_table
 from .core.unembedding import Unembedding as Unembedding
 from .data.examples import sentiment_examples as sentiment_examples
 from .data.labelled import read_labelled as read_labelled

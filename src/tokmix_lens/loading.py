@@ -9,7 +9,7 @@ from tokmix_lens.conca.conca_dictionary import ConCA
 from tokmix_lens.core import saving
 from tokmix_lens.core.hub import located
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.origins import check_belongs
+from tokmix_lens.models.measure_origin import check_belongs
 from tokmix_lens.steering.control_vectors import from_gguf
 from tokmix_lens.steering.direction import Direction
 

@@ -5,7 +5,7 @@ import pytest
 
 import tokmix_lens as tml
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.origins import model_origin
+from tokmix_lens.models.measure_origin import model_origin
 from tokmix_lens.studies.study_folder import opened
 
 

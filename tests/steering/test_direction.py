@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import tiny
 import tokmix_lens as tml
 from tiny import TEXTS, assert_close, assert_differs, log_probs
-from tokmix_lens.models.origins import NEUTRAL_TEXT
+from tokmix_lens.models.measure_origin import NEUTRAL_TEXT
 
 CLEAN, CORRUPT = [[0, 300, 410, 350], [0, 512, 333]], [[0, 301, 420, 350], [0, 600, 334]]
 

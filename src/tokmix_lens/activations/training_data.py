@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tokmix_lens.activations.live import Live
-from tokmix_lens.activations.outsized import shortened, usual_norm, without_outsized
+from tokmix_lens.activations.outsized_rows import shortened, usual_norm, without_outsized
 from tokmix_lens.activations.read_record import END, ReadRecord, mark_of_key, mark_of_rows
 from tokmix_lens.activations.rows import Activations, Numbers, StreamRows, read_rows
 from tokmix_lens.activations.shuffle import MEMORY, Chunk, one_epoch, rows_that_fit, shuffled_batches

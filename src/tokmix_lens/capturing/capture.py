@@ -32,7 +32,7 @@ from tokmix_lens.hooks.hook import Hook
 from tokmix_lens.models.attach import active_hooks, hooked_for_call, host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.hosts.base import Host
-from tokmix_lens.models.origins import check_belongs, site_origins
+from tokmix_lens.models.measure_origin import check_belongs, site_origins
 from tokmix_lens.models.tokenising import Texts
 
 

@@ -21,7 +21,7 @@ from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.token_grid import Grid, Prompt
 from tokmix_lens.models import hook_registry
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.measure_origin import site_origins
 
 
 class Places:

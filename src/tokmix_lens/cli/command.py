@@ -31,7 +31,7 @@ class Command(TyperCommand):
         finally:
             WORDINGS.pop()
         if wants_json and result:
-            from tokmix_lens.core.table_files import as_json
+            from tokmix_lens.core.save_table import as_json
 
             print(as_json(result))
         return 0 if result.get("finished", True) else STOPPED

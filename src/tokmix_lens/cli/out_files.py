@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokmix_lens.core import locks, saving
-from tokmix_lens.core.table_files import as_json, save_table
+from tokmix_lens.core.save_table import as_json, save_table
 from tokmix_lens.core.views import check_page
 
 RESULTS, REPORT = "results.json", "report.html"

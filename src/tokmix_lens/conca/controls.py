@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import normalize
 
-from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.activations.outsized_rows import without_outsized
 from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.activations.training_data import Standardiser, TrainingData, as_training_data
 from tokmix_lens.conca.conca_dictionary import ConCA

@@ -25,7 +25,7 @@ from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import argument
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.table_kinds import of_kind
-from tokmix_lens.dictionaries.row_errors import batches_for
+from tokmix_lens.dictionaries.reconstruction_error import batches_for
 
 _CHECKPOINT_SECONDS = 300
 _DIVERGED = 10

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.activations.outsized_rows import without_outsized
 from tokmix_lens.activations.rows import StreamRows
 from tokmix_lens.activations.training_data import Standardiser, TrainingData
 from tokmix_lens.conca.conca_dictionary import ConCA

@@ -12,7 +12,7 @@ import pandas as pd
 from tokmix_lens.core.messages import argument, listing
 from tokmix_lens.data.delimited import Padded
 from tokmix_lens.data.labels import composed, name_key
-from tokmix_lens.data.tables import Sheet, sheet_of
+from tokmix_lens.data.table_readers import Sheet, sheet_of
 from tokmix_lens.data.text_files import TextPath
 
 _USUAL_NAMES = {

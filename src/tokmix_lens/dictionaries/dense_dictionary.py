@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.activations.outsized_rows import without_outsized
 from tokmix_lens.activations.rows import RowsLike, StreamRows
 from tokmix_lens.core.checks import check_choice
 from tokmix_lens.core.kernels import product, sorted_rows
@@ -23,7 +23,7 @@ from tokmix_lens.core.site import Site
 from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.clamping import Readout
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
-from tokmix_lens.dictionaries.row_errors import sample_for
+from tokmix_lens.dictionaries.reconstruction_error import sample_for
 
 QUANTILES = (0.0, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 1.0)
 LEVELS = {"off": 0.5, "on": 0.99}

@@ -25,7 +25,7 @@ from tokmix_lens.core.views import Summarised, View, fragment, place
 from tokmix_lens.dictionaries.autoencoder import Autoencoder
 from tokmix_lens.dictionaries.code_edits import CodeEdit, SetCodes, Splice, SteerCodes
 from tokmix_lens.dictionaries.code_recording import CodeRecording, RecordCodes, recording_by
-from tokmix_lens.dictionaries.row_errors import row_errors
+from tokmix_lens.dictionaries.reconstruction_error import row_errors
 from tokmix_lens.dictionaries.top_contexts import top_contexts
 from tokmix_lens.hooks.hook import BoundHook, Hook, placed
 from tokmix_lens.hooks.positions import Positions, PositionsLike

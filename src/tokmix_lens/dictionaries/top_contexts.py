@@ -12,7 +12,7 @@ from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.vocabulary import Vocabulary, readable
 from tokmix_lens.dictionaries.autoencoder import Autoencoder
-from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among, with_flags
+from tokmix_lens.dictionaries.reconstruction_error import batches_for, outsized_among, with_flags
 
 _ENTRIES_AT_ONCE = 2**23
 

@@ -12,7 +12,7 @@ from tokmix_lens.activations.rows import Activations
 from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.kernels import product
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
-from tokmix_lens.dictionaries.row_errors import outsized_among
+from tokmix_lens.dictionaries.reconstruction_error import outsized_among
 from tokmix_lens.evals.captured_inputs import codes_of
 from tokmix_lens.stats.correlation import unit_columns
 

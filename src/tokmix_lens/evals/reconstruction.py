@@ -6,7 +6,7 @@ import torch
 
 from tokmix_lens.activations.rows import Activations, RowsLike
 from tokmix_lens.dictionaries.dictionary import Dictionary
-from tokmix_lens.dictionaries.row_errors import batches_for, row_errors
+from tokmix_lens.dictionaries.reconstruction_error import batches_for, row_errors
 from tokmix_lens.evals.item_scores import scores, summarised
 
 

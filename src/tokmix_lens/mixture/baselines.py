@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from tokmix_lens.activations.outsized import fit_to_learn_from
+from tokmix_lens.activations.outsized_rows import fit_to_learn_from
 from tokmix_lens.mixture.paper_recipe import BATCH, RATE, WEIGHT_DECAY
 from tokmix_lens.stats.logistic import Logistic
 

@@ -20,7 +20,7 @@ from tokmix_lens.core.unembedding import Unembedding, as_head, check_head
 from tokmix_lens.dictionaries.dictionary import Codes, Dictionary
 from tokmix_lens.mixture.sparse_coding import Sparse, by_budget, by_lasso
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.measure_origin import site_origins
 from tokmix_lens.steering.direction import Direction
 
 _CHANCE_DRAWS = 3

@@ -15,7 +15,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from tokmix_lens.activations.outsized import fit_to_learn_from
+from tokmix_lens.activations.outsized_rows import fit_to_learn_from
 from tokmix_lens.activations.repeats import Marks
 from tokmix_lens.activations.rows import Activations, RowsLike, read_rows
 from tokmix_lens.core.checks import check_choice, check_count, check_finite

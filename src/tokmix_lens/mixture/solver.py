@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from tokmix_lens.activations.outsized import fit_to_learn_from
+from tokmix_lens.activations.outsized_rows import fit_to_learn_from
 from tokmix_lens.core.kernels import product
 from tokmix_lens.core.unembedding import Unembedding
 from tokmix_lens.mixture.readability import readability

@@ -12,7 +12,7 @@ from tokmix_lens.hooks.token_grid import Grid
 from tokmix_lens.models import threads
 from tokmix_lens.models.hosts.base import Host, TorchHook
 from tokmix_lens.models.hosts.gradient_checkpointing import check_not_checkpointed, is_recomputing
-from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.measure_origin import site_origins
 from tokmix_lens.models.removable import Removable
 
 REGISTRY = "_tokmix_lens"

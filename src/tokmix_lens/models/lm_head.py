@@ -7,7 +7,7 @@ import torch
 from tokmix_lens.core.checks import check_choice, check_memory
 from tokmix_lens.core.unembedding import Unembedding, fold_head
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.origins import model_origin
+from tokmix_lens.models.measure_origin import model_origin
 
 
 def unembedding(model: Any, *, basis: str = "folded") -> Unembedding:

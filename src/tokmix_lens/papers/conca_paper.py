@@ -13,12 +13,12 @@ from tokmix_lens.capturing.packing import open_corpus
 from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.core import torchrun
 from tokmix_lens.core.checks import check_choice, check_count
-from tokmix_lens.core.table_files import save_tables
+from tokmix_lens.core.save_table import save_tables
 from tokmix_lens.data.tasks import named_tasks
 from tokmix_lens.data.word_pairs import read_pairs
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
-from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.measure_origin import site_origins
 from tokmix_lens.papers.conca_experiments import Experiments, Scale
 from tokmix_lens.stats.task_splits import split_task
 from tokmix_lens.studies.compare import BenchData

@@ -16,8 +16,8 @@ from tokmix_lens.core.checks import check_count
 from tokmix_lens.core.messages import listing
 from tokmix_lens.core.progress import progress_bar
 from tokmix_lens.core.reading import Reading
+from tokmix_lens.core.save_table import save_tables
 from tokmix_lens.core.site import Site, parse_site
-from tokmix_lens.core.table_files import save_tables
 from tokmix_lens.core.table_kinds import Kind, of_kind
 from tokmix_lens.data.labels import number_labels
 from tokmix_lens.data.tasks import named_tasks
@@ -29,7 +29,7 @@ from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.hosts.base import Host
 from tokmix_lens.models.lm_head import unembedding
-from tokmix_lens.models.origins import model_origin
+from tokmix_lens.models.measure_origin import model_origin
 from tokmix_lens.papers.brain.alignment import brain_alignment
 from tokmix_lens.papers.brain.fmri_files import Brain
 from tokmix_lens.stats.splits import subsample

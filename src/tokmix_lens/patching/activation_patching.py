@@ -29,7 +29,7 @@ from tokmix_lens.models.attach import hooked_for_call, host_of
 from tokmix_lens.models.batches import Tokens, batches, last_logits
 from tokmix_lens.models.hook_registry import attached_hooks_aside, bind
 from tokmix_lens.models.hosts.base import Host
-from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.measure_origin import site_origins
 from tokmix_lens.models.tokenising import Texts, encode
 from tokmix_lens.patching.prompt_pairs import (
     Run,

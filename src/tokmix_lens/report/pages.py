@@ -10,7 +10,7 @@ from markupsafe import Markup
 from plotly.graph_objects import Figure
 from plotly.offline import get_plotlyjs
 
-from tokmix_lens.core.table_files import with_index
+from tokmix_lens.core.save_table import with_index
 from tokmix_lens.core.table_kinds import Kind
 from tokmix_lens.core.views import Summarised, View, check_page, fragment, write_page
 from tokmix_lens.mixture.probe import TokenMixtureProbe

@@ -14,7 +14,7 @@ from tokmix_lens.conca.config import ConCAConfig
 from tokmix_lens.dictionaries.dense_dictionary import QUANTILES
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hosts.transformer_bridge import BridgeHost
-from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.measure_origin import site_origins
 from tokmix_lens.saes.metadata import Expectations, metadata_of, without_local_paths
 from tokmix_lens.saes.sae_dictionary import SAEDictionary, assembled
 

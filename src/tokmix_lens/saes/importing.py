@@ -12,7 +12,7 @@ from sae_lens import SAE, TrainingSAE
 from tokmix_lens.core.site import parse_site
 from tokmix_lens.dictionaries.dictionary import Dictionary
 from tokmix_lens.models.attach import host_of
-from tokmix_lens.models.origins import model_origin, site_origins
+from tokmix_lens.models.measure_origin import model_origin, site_origins
 from tokmix_lens.saes.exporting import ConCASAE
 from tokmix_lens.saes.sae_dictionary import SAEDictionary, assembled
 

@@ -17,7 +17,7 @@ from tokmix_lens.core.origin import Origin
 from tokmix_lens.core.reading import Reading
 from tokmix_lens.dictionaries.autoencoder import CodeValues
 from tokmix_lens.dictionaries.dictionary import Dictionary
-from tokmix_lens.dictionaries.row_errors import batches_for, outsized_among, with_flags
+from tokmix_lens.dictionaries.reconstruction_error import batches_for, outsized_among, with_flags
 from tokmix_lens.saes.metadata import Expectations, without_local_paths
 
 KIND = "sae"

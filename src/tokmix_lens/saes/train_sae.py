@@ -14,7 +14,7 @@ from sae_lens.registry import get_sae_training_class
 from sae_lens.saes.sae import SAEConfig, SAEMetadata
 from sae_lens.training.sae_trainer import SAETrainer
 
-from tokmix_lens.activations.outsized import without_outsized
+from tokmix_lens.activations.outsized_rows import without_outsized
 from tokmix_lens.activations.training_data import Standardiser, as_training_data
 from tokmix_lens.core.checks import check_choice, check_count, check_memory
 from tokmix_lens.core.kernels import multiplies_bfloat16

@@ -26,7 +26,7 @@ from tokmix_lens.hooks.hook import Edit, Hook, placed
 from tokmix_lens.hooks.positions import Positions, PositionsLike
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside, bind
-from tokmix_lens.models.origins import site_origins
+from tokmix_lens.models.measure_origin import site_origins
 from tokmix_lens.models.tokenising import Texts
 from tokmix_lens.steering.edits import SetComponent, Steer, axis, finite_number
 from tokmix_lens.steering.patch_sources import Source

@@ -11,7 +11,7 @@ import torch
 from scipy.stats import sem
 from sklearn.base import clone
 
-from tokmix_lens.activations.outsized import fit_to_learn_from
+from tokmix_lens.activations.outsized_rows import fit_to_learn_from
 from tokmix_lens.activations.rows import Activations
 from tokmix_lens.capturing.capture import capture_sites, reading_like
 from tokmix_lens.core.checks import check_choice

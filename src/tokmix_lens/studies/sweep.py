@@ -26,7 +26,7 @@ from tokmix_lens.mixture.probe import TokenMixtureProbe
 from tokmix_lens.models.attach import host_of
 from tokmix_lens.models.hook_registry import attached_hooks_aside
 from tokmix_lens.models.lm_head import unembedding
-from tokmix_lens.models.origins import model_origin
+from tokmix_lens.models.measure_origin import model_origin
 from tokmix_lens.models.tokenising import Texts, checked_items
 from tokmix_lens.studies.study_folder import Settings, StudyFolder, digest, opened
 from tokmix_lens.studies.study_inputs import SplitTexts, block_sites, split_texts, token_budgets

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from tokmix_lens.activations.live import Live
-from tokmix_lens.activations.outsized import is_outsized, usual_norm
+from tokmix_lens.activations.outsized_rows import is_outsized, usual_norm
 from tokmix_lens.activations.rows import Activations, RowsLike, StreamRows
 from tokmix_lens.activations.training_data import SAMPLE_ROWS
 from tokmix_lens.core.checks import check_count, check_finite
