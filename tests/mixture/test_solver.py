@@ -67,7 +67,7 @@ def test_the_weights_solve_the_bounded_problem(classes, apart):
 
     bounds = [(0, None)] * (5 * classes) + [(None, None)] * classes
     best = minimize(flat_loss, np.zeros(6 * classes), bounds=bounds, method="SLSQP", tol=1e-12)
-    weights, bias = fit_weights(x, y, atoms, 0.05, 0.2, apart)
+    weights, bias = fit_weights(x, y, atoms, 0.05, 0.2, apart=apart)
     assert weights.min() == 0
     assert loss(weights, bias).item() == pytest.approx(best.fun, abs=1e-7)
 

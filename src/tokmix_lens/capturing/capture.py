@@ -213,8 +213,7 @@ def stream(
         rows = torch.zeros(0, host.d_model)
         if mine.any():
             with attached_hooks_aside(), hooked_for_call(model, hooks):
-                own = group[team.rank :: team.size]
-                rows = collect(host_of(model), own, [at], "tokens", batch_tokens)[at]
+                rows = collect(windows, group[team.rank :: team.size], [at], batch_tokens)[at]
         if team.size > 1:
             shared = torch.zeros(len(owned), host.d_model, device=default_device())
             shared[owned] = rows.to(shared.device)
@@ -284,7 +283,7 @@ def _in_memory(
     windows: Windows, origins: dict[Site, Origin], batch_tokens: int | None, progress: bool
 ) -> dict[Site, Activations]:
     every, pool = list(windows), windows.reading.pool
-    kept = collect(windows.host, every, list(origins), pool, batch_tokens, "capture" if progress else None)
+    kept = collect(windows, every, list(origins), batch_tokens, bar=progress)
     index, data = index_of(every, pool), {"n_texts": windows.n_texts, "sha256": key_of(every)}
     found = {}
     for site, origin in origins.items():

@@ -7,24 +7,19 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from tokmix_lens.capturing.packing import Window
+from tokmix_lens.capturing.packing import Window, Windows
 from tokmix_lens.core.checks import check_finite, check_memory
 from tokmix_lens.core.site import Site
 from tokmix_lens.hooks.hook import Stream
 from tokmix_lens.hooks.token_grid import Prompt
 from tokmix_lens.models.batches import Halving, Tokens, batches, read_sites
-from tokmix_lens.models.hosts.base import Host
 
 
 def collect(
-    host: Host,
-    windows: list[Window],
-    sites: Sequence[Site],
-    pool: str,
-    batch_tokens: int | None,
-    progress: str | None = None,
+    corpus: Windows, windows: list[Window], sites: Sequence[Site], batch_tokens: int | None, bar: bool = False
 ) -> dict[Site, Float[Tensor, "n d_model"]]:
-    """The rows at each site, in the order of `index_of`."""
+    """The rows of some of a corpus's windows at each site, in the order of `index_of`."""
+    host, pool, progress = corpus.host, corpus.reading.pool, "capture" if bar else None
     sizes = torch.tensor(row_counts(windows, pool))
     first_row, n = sizes.cumsum(dim=0) - sizes, int(sizes.sum())
     remedy = "Write them to disk with to=, or capture fewer sites."

@@ -48,7 +48,7 @@ def capture_to(
     first = next(groups)
     with ExitStack() as stack:
         if team.leads:
-            witness = collect(windows.host, first[:1], list(folders), windows.reading.pool, batch_tokens)
+            witness = collect(windows, first[:1], list(folders), batch_tokens)
             for site, folder in folders.items():
                 stack.enter_context(saving.locked(folder, KIND))
                 prepare(folder, origins[site], settings, witness[site][-16:], overwrite)
@@ -58,7 +58,8 @@ def capture_to(
             needed = sum(writer.bytes_to_come(expected or 0) for writer in writers.values())
             check_disk(next(iter(folders.values())), needed)
         with progress_bar(None, "capture", progress and team.leads, total=expected) as bar:
-            written = _write_shards(writers, windows, chain([first], groups), batch_tokens, team, bar)
+            groups = chain([first], groups)
+            written = _write_shards(writers, windows, groups, batch_tokens=batch_tokens, team=team, bar=bar)
         team.wait()
         if team.leads:
             digest = hashlib.sha256("".join(written[0]).encode()).hexdigest()
@@ -75,6 +76,7 @@ def _write_shards(
     writers: dict[Site, Writer],
     windows: Windows,
     groups: Iterable[list[Window]],
+    *,
     batch_tokens: int | None,
     team: torchrun.Ranks,
     bar: Any,
@@ -83,16 +85,15 @@ def _write_shards(
 
     Every rank tokenises everything, so the shards are the same however many ranks there are.
     """
-    host, pool = windows.host, windows.reading.pool
     keys, sizes, runs = [], [], []
     for number, group in enumerate(groups):
-        index, key = index_of(group, pool), key_of(group)[:24]
+        index, key = index_of(group, windows.reading.pool), key_of(group)[:24]
         keys.append(key)
         sizes.append(len(index))
         runs.append(np.unique(index["text"], return_counts=True))
         lacking = [site for site, writer in writers.items() if not writer.has(number, key)]
         if lacking and number % team.size == team.rank:
-            for site, rows in collect(host, group, lacking, pool, batch_tokens).items():
+            for site, rows in collect(windows, group, lacking, batch_tokens).items():
                 writers[site].write(number, key, rows, index)
         bar.update(len(index))
     texts, counts = map(np.concatenate, zip(*runs, strict=True))

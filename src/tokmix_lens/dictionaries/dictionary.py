@@ -335,7 +335,7 @@ class Dictionary(Summarised, Autoencoder):
 
     def _hook(self, edit: CodeEdit, site: Site | None, transfer: bool) -> Hook:
         self.refresh()
-        return placed(edit, edit.positions, self._site(site), self.origin, site, transfer, "dictionary")
+        return placed(edit, edit.positions, self._site(site), self.origin, site=site, transfer=transfer)
 
     def _site(self, given: Site | None) -> Site:
         site = given if self.site is None else self.site

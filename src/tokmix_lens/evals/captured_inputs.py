@@ -159,7 +159,8 @@ def capture_tasks(
     def read(texts: list[str]) -> list[Any]:
         return ids_as_read(host, texts, past_first_position(host, texts, reading))
 
-    splits = {name: split_task(name, task, *sizes, seed, read) for name, task in named_tasks(tasks).items()}
+    tasks = named_tasks(tasks)
+    splits = {name: split_task(name, task, *sizes, seed, read=read) for name, task in tasks.items()}
     captured = []
     for name, (train, test, shifted) in progress_bar(splits.items(), "capture", progress):
         texts = [*train["text"], *test["text"]]

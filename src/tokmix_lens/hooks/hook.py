@@ -157,19 +157,14 @@ class BoundHook:
 
 
 def placed(
-    edit: Edit,
-    positions: Positions,
-    home: Site,
-    origin: Origin | None,
-    site: Site | None,
-    transfer: bool,
-    what: str,
+    edit: Edit, positions: Positions, home: Site, origin: Origin | None, *, site: Site | None, transfer: bool
 ) -> Hook:
     """A hook at its maker's `home` site, or at another `site` as a deliberate transfer."""
     n_layers = origin.n_layers if origin and not transfer else None
     home = parse_site(home, n_layers)
     site = home if site is None else parse_site(site, n_layers)
     if site != home and not transfer:
+        what = "dictionary" if hasattr(edit.source, "decoder") else "direction"
         raise ValueError(f"This {what} came from site {home!r}, not site {site!r}. {TRANSFER}")
     return Hook(edit, site, positions, origin, transfer)
 

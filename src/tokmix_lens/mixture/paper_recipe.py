@@ -30,6 +30,7 @@ def solve_paper(
     y: Int[Tensor, "n"],
     atoms: Float[Tensor, "vocab d_model"],
     ks: Sequence[int],
+    *,
     epochs: int,
     seed: int,
     l1: float = 0.0,

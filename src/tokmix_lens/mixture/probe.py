@@ -106,11 +106,16 @@ class TokenMixtureProbe(Summarised, ClassifierMixin, BaseEstimator):
             targets = torch.tensor(class_ids, device=rows.device)
             if self.solver == "paper":
                 [[mixture]] = solve_paper(
-                    seen[None], targets, head.atoms, [int(self.k)], int(self.epochs), int(self.seed)
+                    seen[None],
+                    targets,
+                    head.atoms,
+                    [int(self.k)],
+                    epochs=int(self.epochs),
+                    seed=int(self.seed),
                 )
             else:
                 ridge = None if self.ridge == "auto" else float(self.ridge)
-                [mixture] = solve(seen, targets, head, [int(self.k)], ridge, bool(self.readable))
+                [mixture] = solve(seen, targets, head, [int(self.k)], ridge, readable=bool(self.readable))
             self.classes_, self.n_features_in_ = classes, head.shape[1]
             self.origin_: Origin | None = origin and replace(origin, basis=head.basis)
             self.site_ = origin.site if origin else None

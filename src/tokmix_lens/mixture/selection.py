@@ -35,6 +35,7 @@ def select_tokens(
     metric: Float[Tensor, "d_model d_model"],
     target: Float[Tensor, "d_model classes"],
     ks: Sequence[int],
+    *,
     costs: Float[Tensor, "vocab"] | None = None,
     luck: float = 0.0,
 ) -> list[Int[Tensor, "_chosen"]]:

@@ -37,6 +37,7 @@ def solve(
     head: Unembedding,
     ks: Sequence[int],
     ridge: float | None,
+    *,
     readable: bool = True,
 ) -> list[Mixture]:
     """Fit a mixture for each budget in `ks`. With `ridge=None` the penalty is chosen on these rows.
@@ -58,18 +59,18 @@ def solve(
     metric.diagonal().add_(ridge)
     luck = noise * math.log(len(atoms)) / len(x)
     select = partial(select_tokens, atoms, head.lengths, metric, target, [CORE, *ks], luck=luck)
-    core, *found = select(costs)
+    core, *found = select(costs=costs)
     if costs is not None and len((atoms[core] @ target).argmax(dim=1).unique()) == 1:
         # A list that names only one class steers poorly toward another.
         costs[leaders] = 0
-        core, *found = select(costs)
+        core, *found = select(costs=costs)
     mixtures = []
     for rows in found:
         if not len(rows):
             raise ValueError(
                 "No token tells the classes apart: their mean activations are the same. Check the labels."
             )
-        weights, bias = fit_weights(x, y, atoms[rows], ridge * noise, noise, _APART * readable)
+        weights, bias = fit_weights(x, y, atoms[rows], ridge * noise, noise, apart=_APART * readable)
         weights, score = weights / scale, None if scores is None else scores[rows].mean().item()
         vectors = weights.T @ atoms[rows].double().cpu()
         mixtures.append(Mixture(rows.cpu(), weights, vectors, bias + vectors @ to_centre, ridge, score))

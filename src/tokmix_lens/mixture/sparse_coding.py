@@ -51,7 +51,7 @@ def by_budget(vectors: Float[Tensor, "n d_model"], atoms: Atoms, k: int) -> list
         state = _matching_pursuit(target, atoms, inverse, k)
         for share in _OVERSHOOTS:
             extra = min(math.ceil(k * share), _CANDIDATES // 2)
-            state = _better(state, _round(state, target, atoms, inverse, extra, k))
+            state = _better(state, _round(state, target, atoms, inverse, extra=extra, k=k))
         weights = (state.weights * inverse[state.rows]).cpu() * lengths.cpu()
         found += [Sparse(r[w > 0], w[w > 0]) for r, w in zip(state.rows.cpu(), weights, strict=True)]
     return found
@@ -81,7 +81,7 @@ def _nearness(
     return (product(left, atoms.T) if len(left) >= 16 else (atoms @ left.T).T).mul_(inverse)
 
 
-def _round(state: _State, target: Tensor, atoms: Atoms, inverse: Tensor, extra: int, k: int) -> _State:
+def _round(state: _State, target: Tensor, atoms: Atoms, inverse: Tensor, *, extra: int, k: int) -> _State:
     """Add up to `extra` atoms to each fit, and cut it back to `k` positive weights."""
     each, filled = torch.arange(len(target), device=target.device), state.weights > 0
     held = _unit_atoms(atoms, state.rows, inverse[state.rows] * filled)

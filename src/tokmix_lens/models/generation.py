@@ -127,7 +127,7 @@ def generate(
     results = [""] * len(rows)
     with hooked_for_call(model, hooks), torch.no_grad(), host.evaluating():
         for tokens, prompt in batches(host, rows, "left", batch_tokens, extra=steps):
-            new = _continue(host, tokens, prompt, sampler, draws[prompt.rows], use_cache)
+            new = _continue(host, tokens, prompt, sampler, draws[prompt.rows], use_cache=use_cache)
             for row, ids in zip(prompt.rows.tolist(), new, strict=True):
                 results[row] = _decode(host.tokenizer, rows[row], ids)
     return results
@@ -193,6 +193,7 @@ def _continue(
     prompt: Prompt,
     sampler: _Sampler,
     draws: Float[Tensor, "batch steps"],
+    *,
     use_cache: bool,
 ) -> list[list[int]]:
     ids, mask = tokens

@@ -127,9 +127,8 @@ class Experiments:
 
     @cached_property
     def _scored_rows(self) -> Activations:
-        return capture_sites(self.model, list(self.inputs.texts), "final", self._reading(_SCORED_TOKENS))[
-            "final"
-        ]
+        texts, reading = list(self.inputs.texts), self._reading(_SCORED_TOKENS)
+        return capture_sites(self.model, texts, "final", reading)["final"]
 
     @cached_property
     def _bench(self) -> Bench:

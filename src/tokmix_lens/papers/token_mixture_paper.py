@@ -130,13 +130,14 @@ def reproduce_token_mixture(
                 rows = acts[best["site"]]
                 probe.fit(rows[train], labels[train])
                 about = {"task": name, "solver": solver, "k": probe.k}
-                for kind, table in _token_tables(
-                    study, f"{key}-{solver}", probe, rows, data, progress
-                ).items():
+                checks = _token_tables(study, f"{key}-{solver}", probe, rows, data, progress=progress)
+                for kind, table in checks.items():
                     keep(kind, table, **about, site=probe.site_)
                 if dictionary is not None:
-                    measure = partial(_aligned, probe, dictionary, acts[extra[0]], data, draws, progress)
-                    table = study.kept(f"{key}-{solver}-{_hash(dictionary)}", measure)
+                    measure = partial(_aligned, probe, dictionary, acts[extra[0]], data)
+                    table = study.kept(
+                        f"{key}-{solver}-{_hash(dictionary)}", measure, draws=draws, progress=progress
+                    )
                     keep("alignment", table, **about, site=extra[0])
                 random = np.random.default_rng([seed, len(probes[solver])])
                 probes[solver][name] = refitted(probe, rows[train], labels[train], random)
@@ -174,6 +175,7 @@ def _token_tables(
     probe: TokenMixtureProbe,
     acts: Activations,
     data: pd.DataFrame,
+    *,
     progress: bool,
 ) -> dict[Kind, pd.DataFrame]:
     """A fitted probe's tokens, and the checks on them."""
@@ -198,6 +200,7 @@ def _aligned(
     dictionary: Dictionary,
     acts: Activations,
     data: pd.DataFrame,
+    *,
     draws: int,
     progress: bool,
 ) -> pd.DataFrame:

@@ -116,7 +116,9 @@ def activation_patching(
         pairs = np.array([run.pair for run in runs])
         clusters = pd.Series(map(str, zip(good, bad, strict=True))).factorize()[0]
         for site in progress_bar(patchers, "patch", progress):
-            donors = _donors(host, site, patchers[site], streams[site], sources[site], differs)
+            donors = _donors(
+                host, site, patchers[site], streams=streams[site], sources=sources[site], differs=differs
+            )
             top = depth(site) >= host.n_layers - 1  # No later block carries another position to the last.
             live = [
                 i
@@ -203,6 +205,7 @@ def _donors(
     host: Host,
     site: Site,
     patcher: Patcher | None,
+    *,
     streams: list[Tensor],
     sources: list[Tensor],
     differs: list[dict[int, int]],

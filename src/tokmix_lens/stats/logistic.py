@@ -63,6 +63,7 @@ def fit_weights(
     atoms: Float[Tensor, "k d_model"],
     penalty: float,
     curvature: float,
+    *,
     apart: float = 0.0,
 ) -> tuple[Float[Tensor, "k classes"], Float[Tensor, "classes"]]:
     """Weights >= 0 and biases that minimise mean cross-entropy + `penalty / 2 * |directions|^2`.

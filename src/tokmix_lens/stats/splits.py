@@ -97,6 +97,7 @@ def partition(
     class_ids: np.ndarray,
     groups: Any,
     seed: int,
+    *,
     ids: Sequence[Any] | None = None,
 ) -> Partition:
     """About 60% train, 20% validation and 20% test, with the classes in proportion and clusters whole."""

@@ -25,7 +25,7 @@ class Split(NamedTuple):
 
 
 def split_task(
-    name: str, task: Any, n_train: int, n_test: int, seed: int, read: Tokenise | None = None
+    name: str, task: Any, n_train: int, n_test: int, seed: int, *, read: Tokenise | None = None
 ) -> Split:
     """At most this many rows on each side, as evenly from the two classes as they allow.
 

@@ -356,7 +356,7 @@ class Direction(Summarised, nn.Module):
     def _hook(self, edit: Edit, positions: Positions, site: Site | None, transfer: bool) -> Hook:
         home, origin = (self.site, self.origin) if transfer else self._moved_to(self._site(site))
         home = self._site(site) if home is None else home
-        return placed(edit, positions, home, origin, site, transfer, "direction")
+        return placed(edit, positions, home, origin, site=site, transfer=transfer)
 
     def _site(self, given: Site | None) -> Site:
         if self.site is None and given is None:

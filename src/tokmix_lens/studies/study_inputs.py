@@ -44,7 +44,7 @@ def split_texts(
     """Split 60:20:20. Groups stay whole, and so do texts that are nearly equal, or equal as they are read."""
     classes, class_ids = number_labels(labels, len(items))
     ids = ids_as_read(host, items, reading)
-    parts, clusters, n_joined = partition(decoded(host, items), classes, class_ids, groups, seed, ids)
+    parts, clusters, n_joined = partition(decoded(host, items), classes, class_ids, groups, seed, ids=ids)
     return SplitTexts(items, classes, class_ids, parts, clusters, n_joined)
 
 

@@ -139,7 +139,7 @@ class Fitter:
         trains = [parts[0] for parts in rows]
         if solver == "paper":
             x = torch.stack([train.x for train in trains])
-            return solve_paper(x, trains[0].y, head.atoms, ks, self.epochs, self.seed, l1)
+            return solve_paper(x, trains[0].y, head.atoms, ks, epochs=self.epochs, seed=self.seed, l1=l1)
         return zip(*(solve(*train, head, ks, None) for train in trains), strict=True)
 
     def _random_tokens(self, solver: str, rows: list[list[Labelled]], k: int) -> list[Sequence[Mixture]]:

@@ -151,7 +151,8 @@ def _logits(
     fits = [solve(each, y, head, few, None) if few else [] for each in x]
     if many := ks[len(few) :]:
         for start in range(0, len(x), _SITES_AT_ONCE):
-            for mixtures in solve_paper(x[start : start + _SITES_AT_ONCE], y, head.atoms, many, epochs, seed):
+            some = x[start : start + _SITES_AT_ONCE]
+            for mixtures in solve_paper(some, y, head.atoms, many, epochs=epochs, seed=seed):
                 for site, mixture in enumerate(mixtures, start):
                     fits[site].append(mixture)
     centred = (rows - x.mean(dim=1, keepdim=True)).double().cpu()

@@ -84,7 +84,14 @@ def panels(table: pd.DataFrame, *columns: str, across: int = 2, gap: float = 0.0
 
 
 def draw(
-    kind: str, table: pd.DataFrame, x: Any, y: Any, color: str | None = None, bars: str = "", **options: Any
+    kind: str,
+    table: pd.DataFrame,
+    x: Any,
+    y: Any,
+    color: str | None = None,
+    *,
+    bars: str = "",
+    **options: Any,
 ) -> Figure:
     """A Plotly Express figure in our colours, in SVG so that it needs no WebGL.
 
