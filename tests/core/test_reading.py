@@ -2,6 +2,7 @@ import json
 import pickle
 from dataclasses import FrozenInstanceError
 
+import numpy as np
 import pytest
 
 import tiny
@@ -11,7 +12,7 @@ from tokmix_lens.core.reading import Reading
 
 
 def test_an_origin_keeps_its_reading_and_saves_it_as_before(plain):
-    origin = tml.capture(plain, "The film was long.", 1, pool="mean", bos=False, max_length=40).origin
+    origin = tml.capture(plain, "The film was long.", 1, pool="mean", bos=np.False_, max_length=40).origin
     assert origin.reading == Reading(pool="mean", bos=False, max_length=40, pack="split")
     saved = json.loads(json.dumps(origin.to_json()))
     wanted = {"bos": False, "max_length": 40, "pool": "mean", "pack": "split", "chat": False}
@@ -22,7 +23,7 @@ def test_an_origin_keeps_its_reading_and_saves_it_as_before(plain):
         origin.reading.bos = True
 
 
-@pytest.mark.parametrize("saved", [{}, {"pool": "tokens"}, {"input": "text", "bos": False, "pool": "last"}])
+@pytest.mark.parametrize("saved", [{}, {"bos": 0}, {"input": "text", "bos": False, "pool": "last"}])
 def test_a_reading_that_is_known_in_part_gains_and_loses_nothing(saved):
     reading = Reading.from_json(saved)
     assert reading.to_json() == saved

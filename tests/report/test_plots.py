@@ -76,6 +76,7 @@ def test_a_report_draws_by_the_tables_kind_or_else_by_its_heading(tmp_path):
     read = pd.read_json(tml.save_table(sweep, tmp_path / "t.json"))
     assert figures_in_report({"tokens": sweep}, tmp_path) == 2
     assert figures_in_report({"Sweep": read}, tmp_path) == 2
+    assert figures_in_report(sweep[sweep.k.isna()], tmp_path) == 0
     assert figures_in_report({"Mine": read}, tmp_path) == 0
     assert figures_in_report({"tokens": read}, tmp_path) == 0
 

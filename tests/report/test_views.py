@@ -50,6 +50,8 @@ def test_coloured_text_has_the_scores_and_whole_characters(plain):
     assert tml.show_scores(plain, conca, text, code=7).table.score.tolist() == pytest.approx(
         wanted.tolist(), abs=1e-4
     )
+    placed = tml.show_scores(plain, conca, text, code=7, site=1)
+    assert placed.table.score.tolist() == pytest.approx(wanted.tolist(), abs=1e-4)
     with pytest.raises(ValueError, match="with code="):
         tml.show_scores(plain, conca, text)
 

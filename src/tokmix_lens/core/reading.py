@@ -32,10 +32,12 @@ class Reading:
             object.__setattr__(self, "pack", _PACKS[self.pool][0])
         check_choice(f"With pool={self.pool!r}, pack", self.pack, _PACKS[self.pool])
         check_flags(chat=self.chat, bos=self.bos, include_first=self.include_first)
+        vars(self).update(chat=bool(self.chat), bos=bool(self.bos))  # JSON can't hold numpy's.
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens)
             if self.pool != "tokens":
-                raise ValueError(f"{argument('max_tokens')} needs pool='tokens', but pool is {self.pool!r}.")
+                wanted = argument("pool", "tokens")
+                raise ValueError(f"{argument('max_tokens')} needs {wanted}, but pool is {self.pool!r}.")
 
     @property
     def truncates(self) -> bool:
@@ -49,7 +51,9 @@ class Reading:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Reading":
         """A field that `saved` lacks has its default."""
-        return cls(**{name: saved[name] for name in _SAVED if name in saved}, saved=saved)
+        known: dict[str, Any] = {name: saved[name] for name in _SAVED if name in saved}
+        known |= {name: bool(known[name]) for name in ("bos", "chat") if name in known}  # A file may have 0.
+        return cls(**known, saved=saved)
 
 
 UNKNOWN = Reading.from_json({})

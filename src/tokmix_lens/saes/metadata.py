@@ -45,7 +45,7 @@ class Expectations:
             site=_site_of(metadata.get("hook_name")),
             centred=bool(kwargs.get("center_writing_weights")),
             folded=bool(kwargs.get("fold_ln")),
-            reading=Reading.from_json({"bos": bos is None or bool(bos), "max_length": length}),
+            reading=Reading.from_json({"bos": bos is None or bos, "max_length": length}),
             origin=origin and Origin.from_json(origin),
             positions=positions,
         )

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from tokmix_lens.capturing.capture import capture
+from tokmix_lens.core.site import Site
 from tokmix_lens.core.views import View, fragment, place
 from tokmix_lens.core.vocabulary import Vocabulary, readable
 from tokmix_lens.dictionaries.dictionary import Dictionary
@@ -31,6 +32,7 @@ def show_scores(
     texts: Texts,
     code: int | None = None,
     *,
+    site: Site | None = None,
     like: Any = None,
     chat: bool = False,
     bos: bool | None = None,
@@ -45,7 +47,7 @@ def show_scores(
     """Colour each token by its score along a direction, or by one `code` of a dictionary.
 
     Blue is above and orange below: a direction's median over these texts, or a code's `"off"` level. The
-    keywords are those of `capture`.
+    keywords are those of `capture`; `site` is for a source that knows none.
     """
     if not isinstance(source, Direction | Dictionary) or isinstance(source, Dictionary) != (code is not None):
         raise ValueError(
@@ -57,6 +59,7 @@ def show_scores(
     options |= {"include_first": include_first, "max_tokens": max_tokens, "hooks": hooks}
     options |= {"batch_tokens": batch_tokens, "progress": progress}
     if isinstance(source, Direction):
+        source = source if site is None else source.at(site)
         table = source.token_scores(model, items, like=like, **options)
         title = f"Along {source.name!r}" if source.name else "Scores"
         middle, middle_name = float(table["score"].median()), "these tokens' median score"
@@ -64,7 +67,9 @@ def show_scores(
     else:
         [code] = source.check_codes([code])  # type: ignore[list-item]
         like = source if like is None else like
-        acts = capture(model, items, source.site, like=like, pool="tokens", **options)
+        acts = capture(
+            model, items, source.site if site is None else site, like=like, pool="tokens", **options
+        )
         tokens = vocabulary.table(acts.rows["token_id"])["token"]
         table = acts.rows.assign(token=tokens, score=source.encode(acts, [code])[:, 0].numpy())
         title = f"Code {code}"

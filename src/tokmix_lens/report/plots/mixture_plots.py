@@ -14,6 +14,7 @@ from tokmix_lens.report.plots.shared_layout import (
     NAMES,
     PERCENT,
     UNSHARED,
+    WrongTableError,
     draw,
     escaped,
     finished,
@@ -37,8 +38,12 @@ def accuracy_by_layer(table: pd.DataFrame, k: int | None = None) -> Figure:
         figure = draw("line", rows, "site", "accuracy", markers=True, hover_data=["log_loss"])
         return finished(figure, "Validation accuracy by site", 240, x=CATEGORIES, y=PERCENT)
     rows = prepared(table, ["method", "role", "k", "site", "accuracy", "low", "high"], "sweep")
-    k = int(rows["k"].min()) if k is None else k
     budgets = sorted(map(int, set(rows["k"].dropna())))
+    if not budgets:
+        raise WrongTableError(
+            "Wanted some of a sweep's rows that have a K, such as the mixture's, but got none."
+        )
+    k = budgets[0] if k is None else k
     if k not in budgets:
         raise ValueError(f"k must be one of {listing(budgets)}, but is {k!r}.")
     rows = rows[(rows["k"].fillna(k) == k) & rows["site"].notna()].copy()
