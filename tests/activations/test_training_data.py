@@ -68,6 +68,6 @@ def test_rows_that_are_moved_to_the_device_give_the_same_batches(plain, tmp_path
     table.move_if_small(torch.device("cpu"))
     assert isinstance(table.data, torch.Tensor)
     torch.testing.assert_close(
-        first_batches(table.training(9000), 30, 50),
+        first_batches(table.training_data(9000), 30, 50),
         first_batches(as_training_data(store, memory=9000), 30, 50),
     )
