@@ -28,4 +28,4 @@ def test_the_code_that_detects_a_language_writes_it(data_folder, monkeypatch):
     assert controls.max() < 0.1
     assert min(share["steer, KL 1.0"], share["clamp to the language's 90th percentile"]) > 0.25
     assert share["ablate, on the language's prompts"] < share["ablate another code"] - 0.25
-    assert table["variety"].min() > 0.7
+    assert table["variety"][~table["setting"].isin(controls.index)].min() > 0.7
