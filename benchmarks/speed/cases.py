@@ -304,7 +304,7 @@ def commands():
         (f"capture {corpus()} --site 7 --max-tokens 10000 --max-length 128 --out acts", "10,000 tokens"),
         ("train acts --width 1024 --steps 100 --batch-size 1024 --out conca", "100 steps"),
         ("compare conca --texts unseen.jsonl --max-tokens 2000 --out compared", "2,000 tokens"),
-        ("browse conca --texts acts", "1,024 codes"),
+        ("browse conca --texts acts --out codes.html", "1,024 codes"),
     ):
         yield Case(
             f"`tokmix-lens {words.split()[0]}`",
