@@ -16,10 +16,14 @@ CONFIGS += [tml.ConCAConfig(width=128, steps=20, batch_size=101, penalty_rows=15
 MEMORY = 900 * 4 * tiny.D_MODEL
 
 
-def test_two_ranks_give_what_one_process_does(plain, tmp_path):
+@pytest.fixture
+def port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def test_two_ranks_give_what_one_process_does(plain, tmp_path, port):
     result = tiny.run_script(
         tmp_path,
         f"""
@@ -65,10 +69,7 @@ def test_two_ranks_give_what_one_process_does(plain, tmp_path):
     assert not torch.allclose(alone.encode(store), trained(store).encode(store), atol=0.02)
 
 
-def test_when_a_rank_dies_the_other_says_so_and_nothing_is_lost(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+def test_when_a_rank_dies_the_other_says_so_and_nothing_is_lost(tmp_path, port):
     result = tiny.run_script(
         tmp_path,
         f"""
