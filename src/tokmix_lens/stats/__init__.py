@@ -1,1 +1,1 @@
-"""The one splitter, intervals and the two logistic solvers."""
+"""The one splitter, intervals, correlation and the two logistic solvers."""
